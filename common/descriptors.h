@@ -1,0 +1,46 @@
+// The static parameters of each call.
+//
+// A descriptor is one list of fields, from which its struct, its FFI decoder
+// (descriptor_decoding.h) and its Python class (descriptor_bindings.h) are generated. Whatever
+// varies by example, head or shard is an operand instead, and extents come from the buffers.
+#pragma once
+
+#include <cstdint>
+
+// Which keys a query sees along one axis, counted within its dilation group.
+#define JAX_ATTN_FIELDS_AxisRule(FIELD)                                         \
+  FIELD(int32_t, before)      /* keys before the query, away from the edges */  \
+  FIELD(int32_t, after)       /* keys after it */                               \
+  FIELD(int32_t, stride)      /* queries that share a window; needs `shifts` */ \
+  FIELD(int32_t, bias_center) /* the query's own index in the bias table */     \
+  FIELD(bool, shifts)         /* an edge moves the window instead of cutting */ \
+  FIELD(bool, causal)
+
+// How a dot product becomes a weight.
+#define JAX_ATTN_FIELDS_ScoreRule(FIELD)                                     \
+  FIELD(float, scale)                                                        \
+  FIELD(float, softcap)              /* 0 for none */                        \
+  FIELD(uint32_t, dropout_threshold) /* random words below it are dropped */ \
+  FIELD(float, dropout_gain)         /* multiplies the weights that stay */
+
+#define JAX_ATTN_FIELDS_RecurrenceRule(FIELD)                   \
+  FIELD(int64_t, output_dim) /* the width of the `y` columns */ \
+  FIELD(bool, traced)        /* the call writes or reads a trace for the backward pass */
+
+#define JAX_ATTN_DESCRIPTORS(DESCRIPTOR) \
+  DESCRIPTOR(AxisRule)                   \
+  DESCRIPTOR(ScoreRule)                  \
+  DESCRIPTOR(RecurrenceRule)
+
+namespace jax_attn {
+
+#define JAX_ATTN_DECLARE_FIELD(type, name) type name;
+#define JAX_ATTN_DECLARE(Name)                     \
+  struct Name {                                    \
+    JAX_ATTN_FIELDS_##Name(JAX_ATTN_DECLARE_FIELD) \
+  };
+JAX_ATTN_DESCRIPTORS(JAX_ATTN_DECLARE)
+#undef JAX_ATTN_DECLARE
+#undef JAX_ATTN_DECLARE_FIELD
+
+}  // namespace jax_attn

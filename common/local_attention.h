@@ -1,0 +1,75 @@
+// One call of local attention, as every kernel sees it: extents and pointers.
+//
+// Arrays are row-major, with all leading axes folded into `examples`. Optional ones may be null.
+#pragma once
+
+#include "common/base.h"
+#include "common/descriptors.h"
+#include "common/window.h"
+
+namespace jax_attn {
+
+// Sequences and images are grids whose first axes have length 1.
+constexpr int kAxes = 3;
+
+// The differentiable operands, or their gradients.
+template <class Activation, class Table>
+struct LocalArrays {
+  Activation* query;              // [examples, *queries, heads, head_dim]
+  Activation* key;                // [examples, *keys, kv_heads, head_dim]
+  Activation* value;              // [examples, *keys, kv_heads, value_dim]
+  Activation* global_query;       // optional, like query
+  Activation* global_key;         // with global_query, like key
+  Activation* global_value;       // with global_query, like value
+  Activation* additional_keys;    // optional, [examples, additional, kv_heads, head_dim]
+  Activation* additional_values;  // with them, [examples, additional, kv_heads, value_dim]
+  Table* bias;                    // optional, [examples, heads, *bias_shape]
+};
+
+using LocalInputs = LocalArrays<const void, const float>;
+using LocalGradients = LocalArrays<float, float>;
+
+struct LocalAttention {
+  AxisRule rules[kAxes];
+  ScoreRule score;
+
+  Element element;
+  int64_t examples, heads, kv_heads, head_dim, value_dim, additional;
+  int64_t queries[kAxes], keys[kAxes], bias_shape[kAxes];
+
+  LocalInputs inputs;
+  const AxisFrame* frames;         // [examples, kAxes]
+  const uint8_t* token_mask;       // optional, [examples, *keys]
+  const int32_t* segment_ids;      // optional, [examples, *keys]
+  const uint8_t* global_mask;      // optional, [examples, 1, 1, keys]
+  const uint8_t* additional_mask;  // optional, [examples, additional]
+  const uint32_t* dropout_seeds;   // optional, [examples, heads, 2]
+  const int32_t* dilation;         // [examples, heads, kAxes]; values below 1 count as 1
+
+  JAX_ATTN_INLINE int64_t query_count() const { return queries[0] * queries[1] * queries[2]; }
+  JAX_ATTN_INLINE int64_t key_count() const { return keys[0] * keys[1] * keys[2]; }
+  JAX_ATTN_INLINE int64_t bias_count() const {
+    return bias_shape[0] * bias_shape[1] * bias_shape[2];
+  }
+  JAX_ATTN_INLINE int64_t heads_per_kv_head() const { return heads / kv_heads; }
+};
+
+// The forward pass's results, or their cotangents.
+template <class Activation, class Statistic>
+struct LocalResults {
+  Activation* out;  // [examples, *queries, heads, value_dim]
+  Statistic* lse;   // [examples, *queries, heads]
+};
+
+struct LocalForward {
+  LocalAttention problem;
+  LocalResults<void, float> results;
+};
+
+struct LocalBackward {
+  LocalAttention problem;
+  LocalResults<const void, const float> results, cotangents;
+  LocalGradients gradients;
+};
+
+}  // namespace jax_attn

@@ -1,0 +1,152 @@
+#include <cmath>
+#include <initializer_list>
+
+#include "common/calls.h"
+
+namespace jax_attn {
+namespace {
+
+constexpr size_t kRank = kAxes + 2;
+constexpr size_t kDifferentiable = 9, kOperands = kDifferentiable + 7, kResults = 2;
+
+Shape grid(const int64_t (&tokens)[kAxes], std::initializer_list<int64_t> rest = {}) {
+  Shape shape(tokens, tokens + kAxes);
+  shape.insert(shape.end(), rest);
+  return shape;
+}
+
+void check(const AxisRule& rule) {
+  require(rule.before >= 0 && rule.after >= 0, "a window's reach must not be negative");
+  require(rule.stride >= 1 && rule.stride <= (rule.shifts ? window_span(rule) : 1),
+          "stride must be from 1 to the size of a window that shifts, and otherwise 1");
+}
+
+void check(const ScoreRule& score) {
+  require(std::isfinite(score.scale), "scale must be finite");
+  require(std::isfinite(score.softcap) && score.softcap >= 0, "softcap must be finite and >= 0");
+  require(std::isfinite(score.dropout_gain), "dropout_gain must be finite");
+}
+
+// Every extent but those of optional arrays.
+void read_extents(const Buffers& buffers, LocalAttention& p) {
+  const Shape query = buffers.peek("query", kRank), value = buffers.peek("value", kRank, 2);
+  p.element = buffers.element();
+  p.examples = buffers.examples();
+  for (int a = 0; a < kAxes; ++a) {
+    p.queries[a] = query[a];
+    p.keys[a] = value[a];
+    require(query[a] <= INT32_MAX && value[a] <= INT32_MAX, "a token axis must be below 2^31");
+  }
+  p.heads = query[kAxes];
+  p.head_dim = query[kAxes + 1];
+  p.kv_heads = value[kAxes];
+  p.value_dim = value[kAxes + 1];
+  require(p.heads > 0 && p.kv_heads > 0 && p.heads % p.kv_heads == 0,
+          "heads must be a positive multiple of kv_heads");
+  require(p.head_dim > 0 && p.value_dim > 0, "head_dim must be positive");
+}
+
+LocalAttention read_problem(Buffers& buffers, const AxisRules& rules, const ScoreRule& score) {
+  LocalAttention p{};
+  for (int a = 0; a < kAxes; ++a) check(p.rules[a] = rules[a]);
+  check(p.score = score);
+  read_extents(buffers, p);
+
+  const ffi::DataType type = buffers.activation_type();
+  const Shape query = grid(p.queries, {p.heads, p.head_dim});
+  const Shape key = grid(p.keys, {p.kv_heads, p.head_dim});
+  const Shape value = grid(p.keys, {p.kv_heads, p.value_dim});
+  LocalInputs& in = p.inputs;
+  in.query = buffers.take<void>("query", type, query);
+  in.key = buffers.take<void>("key", type, key);
+  in.value = buffers.take<void>("value", type, value);
+
+  // With no queries, global_query is empty beside keys that are not.
+  in.global_query = buffers.take_optional<void>("global_query", type, query);
+  in.global_key = buffers.take_optional<void>("global_key", type, key);
+  in.global_value = buffers.take_if<void>(in.global_key, "global_value", type, value);
+  require(!in.global_query == !in.global_key || p.query_count() == 0,
+          "global_query and global_key must come together");
+
+  if (buffers.next_is_present()) p.additional = buffers.peek("additional_keys", 3)[0];
+  in.additional_keys = buffers.take_if<void>(p.additional, "additional_keys", type,
+                                             {p.additional, p.kv_heads, p.head_dim});
+  in.additional_values = buffers.take_if<void>(p.additional, "additional_values", type,
+                                               {p.additional, p.kv_heads, p.value_dim});
+
+  if (buffers.next_is_present()) {
+    const Shape bias = buffers.peek("bias", 1 + kAxes);
+    for (int a = 0; a < kAxes; ++a) p.bias_shape[a] = bias[1 + a];
+  }
+  in.bias = buffers.take_optional<float>(
+      "bias", ffi::F32, {p.heads, p.bias_shape[0], p.bias_shape[1], p.bias_shape[2]});
+
+  static_assert(sizeof(AxisFrame) == 3 * sizeof(int32_t));
+  p.frames = buffers.take<AxisFrame>("frames", ffi::S32, {kAxes, 3});
+  p.token_mask = buffers.take_optional<uint8_t>("token_mask", ffi::PRED, grid(p.keys));
+  p.segment_ids = buffers.take_optional<int32_t>("segment_ids", ffi::S32, grid(p.keys));
+  p.global_mask = buffers.take_optional<uint8_t>("global_mask", ffi::PRED, grid(p.keys));
+  require(!p.global_mask ||
+              (p.keys[0] == 1 && p.keys[1] == 1 && p.queries[0] == 1 && p.queries[1] == 1),
+          "global tokens need a grid whose first two axes have length 1");
+  p.additional_mask = buffers.take_optional<uint8_t>("additional_mask", ffi::PRED, {p.additional});
+  p.dropout_seeds = buffers.take_optional<uint32_t>("dropout_seeds", ffi::U32, {p.heads, 2});
+  p.dilation = buffers.take<int32_t>("dilation", ffi::S32, {p.heads, kAxes});
+  return p;
+}
+
+template <class Activation, class Statistic>
+void read_results(Buffers& buffers, const LocalAttention& p, const char* out, const char* lse,
+                  LocalResults<Activation, Statistic>& results) {
+  results.out =
+      buffers.take<void>(out, buffers.activation_type(), grid(p.queries, {p.heads, p.value_dim}));
+  results.lse = buffers.take<float>(lse, ffi::F32, grid(p.queries, {p.heads}));
+}
+
+LocalGradients read_gradients(Buffers& buffers, const LocalAttention& p) {
+  const Shape query = grid(p.queries, {p.heads, p.head_dim});
+  const Shape key = grid(p.keys, {p.kv_heads, p.head_dim});
+  const Shape value = grid(p.keys, {p.kv_heads, p.value_dim});
+  const auto gradient_of = [&](const void* input, const char* name, const Shape& shape) {
+    return buffers.take_if<float>(input, name, ffi::F32, shape);
+  };
+  const LocalInputs& in = p.inputs;
+  return {
+      buffers.take<float>("query's gradient", ffi::F32, query),
+      buffers.take<float>("key's gradient", ffi::F32, key),
+      buffers.take<float>("value's gradient", ffi::F32, value),
+      gradient_of(in.global_query, "global_query's gradient", query),
+      gradient_of(in.global_key, "global_key's gradient", key),
+      gradient_of(in.global_value, "global_value's gradient", value),
+      gradient_of(in.additional_keys, "additional_keys' gradient",
+                  {p.additional, p.kv_heads, p.head_dim}),
+      gradient_of(in.additional_values, "additional_values' gradient",
+                  {p.additional, p.kv_heads, p.value_dim}),
+      gradient_of(in.bias, "bias's gradient",
+                  {p.heads, p.bias_shape[0], p.bias_shape[1], p.bias_shape[2]}),
+  };
+}
+
+}  // namespace
+
+LocalForward read_local_forward(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                                const AxisRules& rules, const ScoreRule& score) {
+  Buffers buffers(operands, kOperands, results, kResults, kRank);
+  LocalForward call{};
+  call.problem = read_problem(buffers, rules, score);
+  read_results(buffers, call.problem, "out", "lse", call.results);
+  return call;
+}
+
+LocalBackward read_local_backward(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                                  const AxisRules& rules, const ScoreRule& score) {
+  Buffers buffers(operands, kOperands + 2 * kResults, results, kDifferentiable, kRank);
+  LocalBackward call{};
+  call.problem = read_problem(buffers, rules, score);
+  read_results(buffers, call.problem, "out", "lse", call.results);
+  read_results(buffers, call.problem, "out's cotangent", "lse's cotangent", call.cotangents);
+  call.gradients = read_gradients(buffers, call.problem);
+  return call;
+}
+
+}  // namespace jax_attn

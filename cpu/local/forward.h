@@ -1,0 +1,159 @@
+// The forward pass of local attention, with an online softmax.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/local/tile_math.h"
+#include "cpu/workers.h"
+
+namespace jax_attn::cpu::JAX_ATTN_ISA {
+
+class LocalForwardWorker {
+ public:
+  LocalForwardWorker(const LocalForward& call, const Plan& plan)
+      : p_(call.problem),
+        results_(call.results),
+        plan_(plan),
+        panels_(p_),
+        rows_(kWideTile * padded(greater(p_.head_dim, p_.value_dim))) {}
+
+  void run(const Block& block) {
+    tiles_.assign(p_, block);
+    lanes_ = tiles_.lanes();
+    // With one round a tile is finished at once, and all can share one state that stays cached.
+    const bool shared = block.rounds == 1;
+    states_.reserve(state_size() * (shared ? 1 : tiles_.size()));
+
+    for (int64_t round = 0; round < block.rounds; ++round) {
+      panels_.load(plan_, block, tiles_, round);
+      for (int64_t t = 0; t < tiles_.size(); ++t) {
+        const Tile& tile = tiles_[t];
+        const State state = state_at(shared ? 0 : t);
+        if (round == 0 && t + 1 < tiles_.size()) prefetch(block, tiles_[t + 1]);
+        if (tile.real) {
+          if (round == 0) begin(block, tile, state);
+          for (int i = 0; i < panels_.size(); ++i) attend(tile, panels_[i], state);
+        }
+        if (round == block.rounds - 1) finish(tile, state);
+      }
+    }
+  }
+
+ private:
+  struct State {
+    float* queries;  // [head_dim, lanes], scaled
+    float* sums;     // [value_dim, lanes], of values weighted by exp(logit - peak)
+    float* peaks;    // the largest logit so far
+    float* totals;   // the sum of the weights
+  };
+
+  int64_t state_size() const { return (padded(p_.head_dim) + padded(p_.value_dim) + 2) * lanes_; }
+
+  State state_at(int64_t index) const {
+    float* queries = states_.data() + index * state_size();
+    float* sums = queries + padded(p_.head_dim) * lanes_;
+    float* peaks = sums + padded(p_.value_dim) * lanes_;
+    return {queries, sums, peaks, peaks + lanes_};
+  }
+
+  void prefetch(const Block& block, const Tile& tile) const {
+    prefetch_lanes(tile, lanes_, p_.element, query_array(p_.inputs, block), p_.head_dim);
+    prefetch_lanes(tile, lanes_, p_.element, results_.out, p_.value_dim);
+  }
+
+  void begin(const Block& block, const Tile& tile, const State& state) {
+    load_lanes(tile, lanes_, p_.element, query_array(p_.inputs, block), p_.head_dim, rows_.data());
+    multiply(rows_.data(), lanes_ * padded(p_.head_dim), p_.score.scale);
+    transpose(rows_.data(), lanes_, padded(p_.head_dim), state.queries);
+    std::fill_n(state.sums, padded(p_.value_dim) * lanes_, 0.0f);
+    std::fill_n(state.peaks, lanes_, -kInfinity);
+    std::fill_n(state.totals, lanes_, 0.0f);
+  }
+
+  void attend(const Tile& tile, PackedPanel& panel, const State& state) {
+    alignas(64) float weights[kChunkFloats], decay[kWideTile];
+    const Keys visible = panel.visibility.list(tile);
+    const int chunk = kChunkFloats / lanes_;
+    for (int first = 0; first < visible.count; first += chunk) {
+      const Keys keys = visible.chunk(first, chunk);
+      compute_logits(p_.score, panel, keys, state.queries, lanes_, weights, nullptr);
+      update_softmax(keys.count, state, weights, decay);
+      if (p_.dropout_seeds) {
+        draw_dropout(p_.score, tile, panel, keys, lanes_, [&](int at, Floats factors) {
+          store(weights + at, load(weights + at) * factors);
+        });
+      }
+      sum_keys(keys, panel.values, weights, lanes_, decay, state.sums);
+    }
+  }
+
+  // Turns logits into weights relative to the new peak. `decay` brings earlier sums to that peak.
+  void update_softmax(int keys, const State& state, float* weights, float* decay) const {
+    const int lanes = lanes_;
+    for (int lane = 0; lane < lanes; lane += kWidth) {
+      float* column = weights + lane;
+      const Floats old_peak = load(state.peaks + lane);
+      Floats peak = old_peak;
+      for (int j = 0; j < keys; ++j) peak = maximum(load(column + j * lanes), peak);
+      store(state.peaks + lane, peak);
+
+      // A lane that has seen nothing would compute -inf - -inf.
+      const Floats shift = peak == -kInfinity ? Floats{} : peak;
+      Floats total{};
+      for (int j = 0; j < keys; ++j) {
+        const Floats weight = exp_nonpositive(load(column + j * lanes) - shift);
+        store(column + j * lanes, weight);
+        total += weight;
+      }
+      const Floats factor = exp_nonpositive(old_peak - shift);
+      store(decay + lane, factor);
+      store(state.totals + lane, load(state.totals + lane) * factor + total);
+    }
+  }
+
+  void finish(const Tile& tile, const State& state) {
+    const int64_t dim = p_.value_dim;
+    if (tile.real) {
+      for (int lane = 0; lane < lanes_; lane += kWidth) {
+        const Floats inverse = 1.0f / load(state.totals + lane);
+        float* column = state.sums + lane;
+        for (int64_t d = 0; d < dim; ++d, column += lanes_) store(column, load(column) * inverse);
+      }
+      transpose(state.sums, padded(dim), lanes_, rows_.data());
+    }
+    for (int lane = 0; lane < lanes_; ++lane) {
+      if (!tile.owns(lane)) continue;
+      const int64_t row = tile.rows[lane];
+      if (tile.is_real(lane) && state.totals[lane] != 0) {
+        store_row(p_.element, rows_.data() + lane * padded(dim), dim, results_.out, row * dim);
+        results_.lse[row] = state.peaks[lane] + std::log(state.totals[lane]);
+      } else {
+        clear_row(p_.element, dim, results_.out, row * dim);
+        results_.lse[row] = -kInfinity;
+      }
+    }
+  }
+
+  const LocalAttention& p_;
+  const LocalResults<void, float> results_;
+  const Plan& plan_;
+  Tiles tiles_;
+  int lanes_ = 0;
+  RoundPanels panels_;
+  Scratch rows_, states_;
+};
+
+inline void local_forward(const LocalForward& call, const Workers& workers) {
+  const LocalAttention& p = call.problem;
+  const Plan plan(p);
+  const int64_t slots = plan.block_slots();
+  workers.run(p.examples * slots * p.heads, [&](Queue& queue) {
+    LocalForwardWorker worker(call, plan);
+    for (int64_t item; queue.pop(item);) {
+      const int64_t head = item % p.heads, slot = item / p.heads % slots;
+      if (const auto block = plan.block(item / p.heads / slots, head, slot)) worker.run(*block);
+    }
+  });
+}
+
+}  // namespace jax_attn::cpu::JAX_ATTN_ISA

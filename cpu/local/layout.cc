@@ -1,0 +1,104 @@
+#include "cpu/local/layout.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+namespace jax_attn::cpu {
+namespace {
+
+// One axis of the largest dilation group.
+struct GroupAxis {
+  AxisRule rule;
+  int64_t queries, keys;
+
+  // Keys seen by `run` consecutive queries that start at a multiple of `run`.
+  int64_t usual_halo(int64_t run) const {
+    return std::min(keys, window_span(rule) + run - std::gcd(run, int64_t{rule.stride}));
+  }
+  int64_t largest_halo(int64_t run) const {
+    return std::min(keys, window_span(rule) + run + rule.stride - 2);
+  }
+};
+using Group = std::array<GroupAxis, kAxes>;
+
+// In products of one lane with one key.
+double tile_cost(const Group& group, const Extents& tile) {
+  constexpr double kSetUpInKeys = 16;      // loading, transposing and storing a tile
+  constexpr double kNarrowPenalty = 1.15;  // fewer multiply-adds for each load of a key
+  double lanes = 1, halo = 1;
+  for (int a = 0; a < kAxes; ++a) {
+    lanes *= round_up(group[a].queries, tile[a]);
+    halo *= group[a].usual_halo(tile[a]);
+  }
+  return lanes * (halo + kSetUpInKeys) * (volume(tile) == kNarrowTile ? kNarrowPenalty : 1);
+}
+
+Extents choose_tile(const Group& group) {
+  Extents best{};
+  double least = std::numeric_limits<double>::infinity();
+  for (int64_t lanes : {kWideTile, kNarrowTile}) {
+    for (int64_t first = 1; first <= lanes; first *= 2) {
+      for (int64_t second = 1; first * second <= lanes; second *= 2) {
+        const Extents tile{first, second, lanes / first / second};
+        if (const double cost = tile_cost(group, tile); cost < least) least = cost, best = tile;
+      }
+    }
+  }
+  return best;
+}
+
+// Large blocks pack each key fewer times; small ones give every thread work on a single head.
+Extents choose_block(const Group& group, const Extents& tile, int64_t queries_per_head) {
+  const int64_t limit = std::clamp<int64_t>(queries_per_head / 4, 256, 1024);
+  Extents block;
+  for (int a = 0; a < kAxes; ++a) block[a] = round_up(group[a].queries, tile[a]);
+  while (volume(block) > limit) {
+    // Halve the axis where that repeats the fewest keys.
+    const auto half = [&](int a) { return round_up(ceil_div(block[a], 2), tile[a]); };
+    const auto repeats = [&](int a) {
+      return double(group[a].usual_halo(half(a))) / group[a].usual_halo(block[a]);
+    };
+    int axis = -1;
+    for (int a = 0; a < kAxes; ++a) {
+      if (block[a] > tile[a] && (axis < 0 || repeats(a) < repeats(axis))) axis = a;
+    }
+    block[axis] = half(axis);
+  }
+  return block;
+}
+
+}  // namespace
+
+int64_t panel_capacity(const LocalAttention& problem) {
+  constexpr int64_t kFloats = 1 << 19;
+  return std::clamp<int64_t>(kFloats / (problem.head_dim + problem.value_dim), 256, 4096);
+}
+
+Layout choose_layout(const LocalAttention& problem, const Extents& dilation) {
+  Layout layout{};
+  layout.dilation = dilation;
+  Group group;
+  for (int a = 0; a < kAxes; ++a) {
+    layout.groups[a] = std::min(dilation[a], problem.queries[a]);
+    group[a] = {problem.rules[a], greater(ceil_div(problem.queries[a], dilation[a]), 1),
+                greater(ceil_div(problem.keys[a], dilation[a]), 1)};
+  }
+  layout.tile = choose_tile(group);
+  layout.block = choose_block(group, layout.tile, problem.query_count());
+
+  // Panels keep the last axes whole, where keys are closest in memory.
+  layout.panels_per_halo = 1;
+  int64_t room = panel_capacity(problem);
+  for (int a = kAxes - 1; a >= 0; --a) {
+    const int64_t halo = group[a].largest_halo(layout.block[a]);
+    const int64_t pieces = ceil_div(halo, room);
+    layout.blocks[a] = ceil_div(group[a].queries, layout.block[a]);
+    layout.panel[a] = ceil_div(halo, pieces);
+    layout.panels_per_halo *= pieces;
+    room /= layout.panel[a];
+  }
+  return layout;
+}
+
+}  // namespace jax_attn::cpu

@@ -1,0 +1,36 @@
+// The shapes into which one head's work is cut.
+//
+// A tile is the queries that share vector registers, one to a lane. A block is a box of tiles from
+// one dilation group, and one thread's unit of work. The keys that a block sees, its halo, are
+// packed a panel at a time.
+//
+// The shapes depend on neither the batch nor the number of threads, so results do not either.
+#pragma once
+
+#include <array>
+
+#include "common/local_attention.h"
+
+namespace jax_attn::cpu {
+
+using Extents = std::array<int64_t, kAxes>;
+
+inline int64_t volume(const Extents& e) { return e[0] * e[1] * e[2]; }
+
+// Both are whole vectors in every instruction set.
+constexpr int kNarrowTile = 16, kWideTile = 32;
+
+struct Layout {
+  Extents dilation;
+  Extents tile, block, panel;
+  Extents groups;           // dilation groups that hold a query
+  Extents blocks;           // per group
+  int64_t panels_per_halo;  // at most
+};
+
+Layout choose_layout(const LocalAttention& problem, const Extents& dilation);
+
+// The most keys in a panel. It bounds a thread's scratch, however wide the window is.
+int64_t panel_capacity(const LocalAttention& problem);
+
+}  // namespace jax_attn::cpu

@@ -1,0 +1,145 @@
+// A panel's keys, values and bias as contiguous float32 rows, and the sums of their gradients.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "cpu/local/visibility.h"
+#include "cpu/scratch.h"
+#include "cpu/simd/rows.h"
+
+namespace jax_attn::cpu::JAX_ATTN_ISA {
+
+// One row of `dim` floats for each key of a panel.
+class KeyRows {
+ public:
+  explicit KeyRows(int64_t dim) : dim_(dim), stride_(padded(dim)) {
+    // Rows a large power of two apart would compete for a few cache sets.
+    if (stride_ % 128 == 0) stride_ += 16;
+  }
+
+  int64_t dim() const { return dim_; }
+  int64_t stride() const { return stride_; }
+  float* data() const { return rows_.data(); }
+
+  void load(const Visibility& keys, Element element, const void* buffer) {
+    constexpr int64_t kAhead = 8;
+    float* rows = rows_.reserve(keys.size() * stride_);
+    for (int64_t j = 0; j < keys.size(); ++j) {
+      if (j + kAhead < keys.size() && keys.row(j + kAhead) != Visibility::kHidden) {
+        prefetch_row(element, buffer, keys.row(j + kAhead) * dim_, dim_);
+      }
+      if (keys.row(j) == Visibility::kHidden) continue;
+      load_row(element, buffer, keys.row(j) * dim_, dim_, rows + j * stride_);
+    }
+  }
+
+  void clear(const Visibility& keys) {
+    std::fill_n(rows_.reserve(keys.size() * stride_), keys.size() * stride_, 0.0f);
+  }
+
+  void add_to(const Visibility& keys, float* buffer) const {
+    constexpr int64_t kAhead = 8;
+    for (int64_t j = 0; j < keys.size(); ++j) {
+      if (j + kAhead < keys.size() && keys.row(j + kAhead) != Visibility::kHidden) {
+        prefetch_row(Element::kFloat32, buffer, keys.row(j + kAhead) * dim_, dim_);
+      }
+      if (keys.row(j) == Visibility::kHidden) continue;
+      add_row(data() + j * stride_, dim_, buffer + keys.row(j) * dim_);
+    }
+  }
+
+ private:
+  int64_t dim_, stride_;
+  Scratch rows_;
+};
+
+// The arrays that a set's keys and values come from, or that their gradients go to.
+template <class Activation, class Table>
+std::pair<Activation*, Activation*> key_arrays(const LocalArrays<Activation, Table>& arrays,
+                                               KeySet set) {
+  if (set == KeySet::kAdditional) return {arrays.additional_keys, arrays.additional_values};
+  if (set == KeySet::kAll && arrays.global_key) return {arrays.global_key, arrays.global_value};
+  return {arrays.key, arrays.value};
+}
+
+template <class Activation, class Table>
+Activation* query_array(const LocalArrays<Activation, Table>& arrays, const Block& block) {
+  return block.global && arrays.global_query ? arrays.global_query : arrays.query;
+}
+
+inline int64_t bias_offset(const LocalAttention& problem, const Block& block) {
+  return (block.example * problem.heads + block.head) * problem.bias_count();
+}
+
+struct PackedPanel {
+  explicit PackedPanel(const LocalAttention& p) : keys(p.head_dim), values(p.value_dim) {}
+
+  void load(const LocalAttention& p, const Block& block, const Tiles& tiles, const Panel& panel) {
+    set = panel.set;
+    visibility.assign(p, block, tiles, panel);
+    const auto [key_buffer, value_buffer] = key_arrays(p.inputs, set);
+    keys.load(visibility, p.element, key_buffer);
+    values.load(visibility, p.element, value_buffer);
+    has_bias = p.inputs.bias && set == KeySet::kWindow;
+    if (has_bias) {
+      visibility.spread_bias(p.inputs.bias + bias_offset(p, block),
+                             bias.reserve(visibility.bias_rows() * tiles.lanes()));
+    }
+  }
+
+  KeySet set{};
+  Visibility visibility;
+  KeyRows keys, values;
+  bool has_bias = false;
+  Scratch bias;
+};
+
+struct PanelGradients {
+  explicit PanelGradients(const LocalAttention& p) : keys(p.head_dim), values(p.value_dim) {}
+
+  void clear(const PackedPanel& panel, int lanes) {
+    keys.clear(panel.visibility);
+    values.clear(panel.visibility);
+    const int64_t bias_size = panel.has_bias ? panel.visibility.bias_rows() * lanes : 0;
+    std::fill_n(bias.reserve(bias_size), bias_size, 0.0f);
+  }
+
+  void add_to(const LocalBackward& call, const Block& block, const PackedPanel& panel) const {
+    const auto [key_buffer, value_buffer] = key_arrays(call.gradients, panel.set);
+    keys.add_to(panel.visibility, key_buffer);
+    values.add_to(panel.visibility, value_buffer);
+    if (panel.has_bias) {
+      panel.visibility.collect_bias(bias.data(),
+                                    call.gradients.bias + bias_offset(call.problem, block));
+    }
+  }
+
+  KeyRows keys, values;
+  Scratch bias;
+};
+
+// The panels of one round that hold any keys.
+class RoundPanels {
+ public:
+  explicit RoundPanels(const LocalAttention& p)
+      : problem_(p), panels_{PackedPanel(p), PackedPanel(p), PackedPanel(p)} {}
+
+  void load(const Plan& plan, const Block& block, const Tiles& tiles, int64_t round) {
+    size_ = 0;
+    if (!tiles.any_real()) return;
+    for (const Panel& panel : plan.panels(block, round)) {
+      if (volume(panel.keys) > 0) panels_[size_++].load(problem_, block, tiles, panel);
+    }
+  }
+
+  int size() const { return size_; }
+  PackedPanel& operator[](int i) { return panels_[i]; }
+
+ private:
+  const LocalAttention& problem_;
+  PackedPanel panels_[kPanelsPerRound];
+  int size_ = 0;
+};
+
+}  // namespace jax_attn::cpu::JAX_ATTN_ISA

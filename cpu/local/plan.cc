@@ -1,0 +1,176 @@
+#include "cpu/local/plan.h"
+
+#include <algorithm>
+
+#include "common/dropout.h"
+
+namespace jax_attn::cpu {
+namespace {
+
+// Each of these queries sees every key, so few make a large enough unit of work.
+constexpr int64_t kGlobalBlock = 256;
+
+int64_t block_count(const Layout& layout) { return volume(layout.groups) * volume(layout.blocks); }
+
+int64_t panel_count(const Block& block) {
+  int64_t count = 1;
+  for (int a = 0; a < kAxes; ++a) count *= ceil_div(block.halo[a].count, block.panel[a]);
+  return count;
+}
+
+}  // namespace
+
+Run Run::piece(int64_t index, int64_t size) const {
+  const int64_t begin = std::min(index * size, count);
+  return {first + begin * step, step, std::min(size, count - begin), list ? list + begin : nullptr};
+}
+
+int64_t Run::count_up_to(int64_t position) const {
+  if (list) return std::upper_bound(list, list + count, position) - list;
+  return std::clamp<int64_t>(ceil_div(position + 1 - first, step), 0, count);
+}
+
+Plan::Plan(const LocalAttention& problem) : problem_(problem), capacity_(panel_capacity(problem)) {
+  listed_rounds_ = greater(1, ceil_div(problem.additional, capacity_));
+  if (problem.global_mask) list_global_tokens();
+  global_rounds_ = greater(listed_rounds_, ceil_div(problem.key_count(), capacity_));
+
+  head_layouts_.resize(problem.examples * problem.heads);
+  for (size_t i = 0; i < head_layouts_.size(); ++i) {
+    Extents dilation;
+    for (int a = 0; a < kAxes; ++a) dilation[a] = greater(problem.dilation[i * kAxes + a], 1);
+    const auto [entry, is_new] = layouts_.try_emplace(dilation);
+    head_layouts_[i] = &entry->second;
+    if (!is_new) continue;
+    const Layout& layout = entry->second = choose_layout(problem, dilation);
+    const int64_t rounds = greater(layout.panels_per_halo, listed_rounds_);
+    window_blocks_ = greater(window_blocks_, block_count(layout));
+    window_rounds_ = greater(window_rounds_, block_count(layout) * rounds);
+  }
+}
+
+void Plan::list_global_tokens() {
+  global_positions_.resize(problem_.examples);
+  const int64_t keys = problem_.keys[2];
+  for (int64_t example = 0; example < problem_.examples; ++example) {
+    if (!frame(example, 0).present(1).contains(frame(example, 0).query_origin)) continue;
+    if (!frame(example, 1).present(1).contains(frame(example, 1).query_origin)) continue;
+    const Interval present = frame(example, 2).present(keys);
+    for (int64_t position = present.begin; position < present.end; ++position) {
+      const int64_t token = example * keys + position - frame(example, 2).key_origin;
+      if (problem_.global_mask[token] && (!problem_.token_mask || problem_.token_mask[token])) {
+        global_positions_[example].push_back(position);
+      }
+    }
+    listed_rounds_ = greater(listed_rounds_, ceil_div(global_keys(example).count, capacity_));
+    global_blocks_ = greater(global_blocks_, ceil_div(global_queries(example).count, kGlobalBlock));
+  }
+}
+
+Box Plan::line(int64_t example, const Run& run) const {
+  return {Run{frame(example, 0).query_origin}, Run{frame(example, 1).query_origin}, run};
+}
+
+Run Plan::global_keys(int64_t example) const {
+  if (!problem_.global_mask) return {0, 1, 0};
+  const std::vector<int32_t>& positions = global_positions_[example];
+  return {0, 1, int64_t(positions.size()), positions.data()};
+}
+
+Run Plan::global_queries(int64_t example) const {
+  const Run keys = global_keys(example);
+  const int64_t origin = frame(example, 2).query_origin;
+  const int64_t begin = keys.count_up_to(origin - 1);
+  return {0, 1, keys.count_up_to(origin + problem_.queries[2] - 1) - begin, keys.list + begin};
+}
+
+std::optional<Block> Plan::block(int64_t example, int64_t head, int64_t slot) const {
+  // Global blocks are the longest, so they start first.
+  return slot < global_blocks_ ? global_block(example, head, slot)
+                               : window_block(example, head, slot - global_blocks_);
+}
+
+std::optional<Round> Plan::round(int64_t example, int64_t head, int64_t slot) const {
+  const bool global = slot < global_blocks_ * global_rounds_;
+  if (!global) slot -= global_blocks_ * global_rounds_;
+  const int64_t rounds =
+      global ? global_rounds_ : greater(layout(example, head).panels_per_halo, listed_rounds_);
+  const std::optional<Block> found = global ? global_block(example, head, slot / rounds)
+                                            : window_block(example, head, slot / rounds);
+  if (!found || slot % rounds >= found->rounds) return std::nullopt;
+  return Round{*found, slot % rounds};
+}
+
+std::optional<Block> Plan::global_block(int64_t example, int64_t head, int64_t index) const {
+  const Run queries = global_queries(example).piece(index, kGlobalBlock);
+  if (queries.count == 0) return std::nullopt;
+  const Interval keys = frame(example, 2).present(problem_.keys[2]);
+  Block block{};
+  block.example = example;
+  block.head = head;
+  block.global = true;
+  block.queries = line(example, queries);
+  block.tile = {1, 1, queries.count <= kNarrowTile ? kNarrowTile : kWideTile};
+  block.halo = line(example, {keys.begin, 1, keys.size()});
+  block.panel = {1, 1, capacity_};
+  block.rounds = greater(panel_count(block), ceil_div(problem_.additional, capacity_));
+  return block;
+}
+
+std::optional<Block> Plan::window_block(int64_t example, int64_t head, int64_t index) const {
+  const Layout& shapes = layout(example, head);
+  if (index >= block_count(shapes)) return std::nullopt;
+  Block block{};
+  block.example = example;
+  block.head = head;
+  block.tile = shapes.tile;
+  block.panel = shapes.panel;
+  for (int a = kAxes - 1; a >= 0; --a) {
+    const int64_t group = index % shapes.groups[a];
+    const int64_t piece = index / shapes.groups[a] % shapes.blocks[a];
+    index /= shapes.groups[a] * shapes.blocks[a];
+    const Run members{frame(example, a).query_origin + group, shapes.dilation[a],
+                      ceil_div(problem_.queries[a] - group, shapes.dilation[a])};
+    block.queries[a] = members.piece(piece, shapes.block[a]);
+    if (block.queries[a].count == 0) return std::nullopt;
+    block.halo[a] = halo(example, a, block.queries[a]);
+  }
+  const int64_t listed = greater(global_keys(example).count, problem_.additional);
+  block.rounds = std::max({int64_t{1}, panel_count(block), ceil_div(listed, capacity_)});
+  return block;
+}
+
+Run Plan::halo(int64_t example, int axis, const Run& queries) const {
+  const Interval present = frame(example, axis).present(problem_.keys[axis]);
+  const int64_t begin = queries.count_up_to(present.begin - 1);
+  const int64_t end = queries.count_up_to(present.end - 1);
+  if (begin >= end) return {0, 1, 0};
+  const int64_t step = queries.step, group = queries[begin] % step;
+  const int64_t members = ceil_div(frame(example, axis).extent - group, step);
+  const AxisRule& rule = problem_.rules[axis];
+  const Interval ranks =
+      intersect({key_ranks(rule, queries[begin] / step, members).begin,
+                 key_ranks(rule, queries[end - 1] / step, members).end},
+                {ceil_div(present.begin - group, step), ceil_div(present.end - group, step)});
+  return {group + ranks.begin * step, step, ranks.size()};
+}
+
+std::array<Panel, kPanelsPerRound> Plan::panels(const Block& block, int64_t round) const {
+  const Box nothing = line(block.example, {0, 1, 0});
+  Box halo = nothing;
+  if (round < panel_count(block)) {
+    int64_t rest = round;
+    for (int a = kAxes - 1; a >= 0; --a) {
+      const int64_t pieces = ceil_div(block.halo[a].count, block.panel[a]);
+      halo[a] = block.halo[a].piece(rest % pieces, block.panel[a]);
+      rest /= pieces;
+    }
+  }
+  const Box global = line(block.example, global_keys(block.example).piece(round, capacity_));
+  const Run additional = Run{0, 1, problem_.additional}.piece(round, capacity_);
+  return {{{block.global ? KeySet::kAll : KeySet::kWindow, halo},
+           {KeySet::kGlobal, block.global ? nothing : global},
+           {KeySet::kAdditional, {Run{kAdditionalPlane}, Run{0}, additional}}}};
+}
+
+}  // namespace jax_attn::cpu

@@ -1,0 +1,210 @@
+#include "cpu/local/visibility.h"
+
+#include <algorithm>
+
+#include "common/dropout.h"
+
+namespace jax_attn::cpu {
+namespace {
+
+constexpr Interval kNothing{INT32_MAX, INT32_MIN};
+
+Interval hull(Interval a, Interval b) { return {lesser(a.begin, b.begin), greater(a.end, b.end)}; }
+
+}  // namespace
+
+void Visibility::assign(const LocalAttention& problem, const Block& block, const Tiles& tiles,
+                        const Panel& panel) {
+  problem_ = &problem;
+  block_ = &block;
+  tiles_ = &tiles;
+  panel_ = panel;
+  find_rows();
+  for (int a = 0; a < kAxes; ++a) {
+    find_intervals(a);
+    axis_lanes_[a].resize(panel.keys[a].count + 1);
+  }
+  list_.resize(size());
+}
+
+void Visibility::find_rows() {
+  const LocalAttention& p = *problem_;
+  const auto& [run0, run1, run2] = panel_.keys;
+  const int64_t example = block_->example, kv_head = block_->head / p.heads_per_kv_head();
+  const AxisFrame* frames = p.frames + example * kAxes;
+  const bool additional = panel_.set == KeySet::kAdditional;
+  const uint8_t* real = additional ? p.additional_mask : p.token_mask;
+  // Global keys come once, in their own panels.
+  const uint8_t* elsewhere = panel_.set == KeySet::kWindow ? p.global_mask : nullptr;
+  const int32_t* segment_ids = additional ? nullptr : p.segment_ids;
+  const uint32_t* seed =
+      p.dropout_seeds ? p.dropout_seeds + (example * p.heads + block_->head) * 2 + 1 : nullptr;
+
+  rows_.resize(volume(panel_.keys));
+  segments_.resize(segment_ids ? size() : 0);
+  dropout_codes_.resize(seed ? size() : 0);
+  int64_t index = 0;
+  for (int64_t j0 = 0; j0 < run0.count; ++j0) {
+    for (int64_t j1 = 0; j1 < run1.count; ++j1) {
+      int64_t line = example * p.additional;
+      if (!additional) {
+        const int64_t plane = example * p.keys[0] + run0[j0] - frames[0].key_origin;
+        line = (plane * p.keys[1] + run1[j1] - frames[1].key_origin) * p.keys[2] -
+               frames[2].key_origin;
+      }
+      for (int64_t j2 = 0; j2 < run2.count; ++j2, ++index) {
+        const int64_t token = line + run2[j2];
+        const bool hidden = (real && !real[token]) || (elsewhere && elsewhere[token]);
+        rows_[index] = hidden ? kHidden : token * p.kv_heads + kv_head;
+        if (segment_ids) segments_[index] = segment_ids[token];
+        if (seed) dropout_codes_[index] = token_code(*seed, run0[j0], run1[j1], run2[j2]);
+      }
+    }
+  }
+}
+
+void Visibility::find_intervals(int axis) {
+  const Run &queries = block_->queries[axis], &keys = panel_.keys[axis];
+  const AxisRule& rule = problem_->rules[axis];
+  std::vector<Interval>& intervals = intervals_[axis];
+  intervals.assign(queries.count, {0, keys.count});
+  displacements_[axis] = {0, 0};
+  if (panel_.set != KeySet::kWindow) {
+    if (panel_.set == KeySet::kAdditional || !rule.causal) return;
+    for (int64_t i = 0; i < queries.count; ++i) intervals[i].end = keys.count_up_to(queries[i]);
+    return;
+  }
+
+  const int64_t extent = problem_->frames[block_->example * kAxes + axis].extent;
+  const int64_t group = keys.first % keys.step, first_key = keys.first / keys.step;
+  const int64_t first_query = (queries.first - group) / keys.step;
+  const int64_t members = ceil_div(extent - group, keys.step);
+  Interval displacements = kNothing;
+  for (int64_t i = 0; i < queries.count; ++i) {
+    const int64_t rank = first_query + i;
+    const Interval ranks = rank >= 0 && rank < members ? key_ranks(rule, rank, members) : kNothing;
+    intervals[i] = intersect(intervals[i], {ranks.begin - first_key, ranks.end - first_key});
+    if (intervals[i].size() == 0) continue;
+    const int64_t origin = i & -block_->tile[axis];  // a tile's sides are powers of two
+    displacements = hull(displacements, {intervals[i].begin - origin, intervals[i].end - origin});
+  }
+  displacements_[axis] = displacements;
+}
+
+// Fills axis_lanes_ with the lanes that see each key along an axis, and gives the keys that any do.
+Interval Visibility::mark_lanes(const Tile& tile, int axis) {
+  const Interval* intervals = intervals_[axis].data() + tile.origin[axis];
+  const int64_t count = lesser(block_->tile[axis], block_->queries[axis].count - tile.origin[axis]);
+  Interval seen = kNothing;
+  for (int64_t i = 0; i < count; ++i) {
+    if (intervals[i].size() > 0) seen = hull(seen, intervals[i]);
+  }
+  if (seen.size() == 0) return seen;
+
+  // Toggle a slice's bits at both ends of its interval, then carry them along.
+  Lanes* lanes = axis_lanes_[axis].data();
+  std::fill(lanes + seen.begin, lanes + seen.end + 1, 0);
+  for (int64_t i = 0; i < count; ++i) {
+    if (intervals[i].size() == 0) continue;
+    lanes[intervals[i].begin] ^= tiles_->slice(axis, i);
+    lanes[intervals[i].end] ^= tiles_->slice(axis, i);
+  }
+  Lanes carried = 0;
+  for (int64_t j = seen.begin; j < seen.end; ++j) lanes[j] = carried ^= lanes[j];
+  return seen;
+}
+
+Keys Visibility::list(const Tile& tile) {
+  VisibleKey* const list = list_.data();
+  std::array<Interval, kAxes> seen;
+  for (int a = 0; a < kAxes; ++a) {
+    seen[a] = mark_lanes(tile, a);
+    if (seen[a].size() == 0) return {list, 0};
+  }
+
+  const auto bias_index = [&](int a, int64_t j) {
+    return j - tile.origin[a] - displacements_[a].begin;
+  };
+  const Lanes* const last_lanes = axis_lanes_[2].data();
+  const int64_t* const rows = rows_.data();
+  int count = 0;
+  for (int64_t j0 = seen[0].begin; j0 < seen[0].end; ++j0) {
+    for (int64_t j1 = seen[1].begin; j1 < seen[1].end; ++j1) {
+      const Lanes line_lanes = tile.real & axis_lanes_[0][j0] & axis_lanes_[1][j1];
+      const int64_t line = (j0 * panel_.keys[1].count + j1) * panel_.keys[2].count;
+      const int64_t bias_line = (bias_index(0, j0) * displacements_[1].size() + bias_index(1, j1)) *
+                                    displacements_[2].size() +
+                                bias_index(2, 0);
+      for (int64_t j2 = seen[2].begin; j2 < seen[2].end; ++j2) {
+        const Lanes lanes = line_lanes & last_lanes[j2];
+        if (lanes == 0 || rows[line + j2] == kHidden) continue;
+        list[count++] = {int32_t(line + j2), lanes, int32_t(bias_line + j2)};
+      }
+    }
+  }
+  return {list, segments_.empty() ? count : apply_segments(tile, count)};
+}
+
+int Visibility::apply_segments(const Tile& tile, int count) {
+  int kept = 0;
+  int32_t segment = 0;
+  Lanes members = 0;
+  for (int j = 0; j < count; ++j) {
+    VisibleKey key = list_[j];
+    if (j == 0 || segments_[key.index] != segment) {
+      segment = segments_[key.index];
+      members = 0;
+      for (int lane = 0; lane < kWideTile; ++lane) {
+        members |= Lanes{tile.segments[lane] == segment} << lane;
+      }
+    }
+    key.lanes &= members;
+    if (key.lanes != 0) list_[kept++] = key;
+  }
+  return kept;
+}
+
+int64_t Visibility::bias_rows() const {
+  return displacements_[0].size() * displacements_[1].size() * displacements_[2].size();
+}
+
+// Calls visit(index in the rows, index in the table) for every entry that lies inside the table.
+template <class Visit>
+void Visibility::for_each_bias_entry(Visit visit) const {
+  const int64_t* shape = problem_->bias_shape;
+  const int64_t lanes = tiles_->lanes();
+  const int64_t size1 = displacements_[1].size(), size2 = displacements_[2].size();
+  Extents corner;  // the table index of the first row, for the lane at the tile's origin
+  for (int a = 0; a < kAxes; ++a) {
+    const Run& keys = panel_.keys[a];
+    corner[a] = problem_->rules[a].bias_center + displacements_[a].begin +
+                (keys.first - block_->queries[a].first) / keys.step;
+  }
+  for (int64_t j0 = 0; j0 < displacements_[0].size(); ++j0) {
+    for (int64_t j1 = 0; j1 < size1; ++j1) {
+      for (int lane = 0; lane < lanes; ++lane) {
+        const Extents& offset = tiles_->offset(lane);
+        const int64_t i0 = corner[0] + j0 - offset[0], i1 = corner[1] + j1 - offset[1];
+        if (i0 < 0 || i0 >= shape[0] || i1 < 0 || i1 >= shape[1]) continue;
+        const int64_t i2 = corner[2] - offset[2];
+        const int64_t in_rows = (j0 * size1 + j1) * size2 * lanes + lane;
+        const int64_t in_table = (i0 * shape[1] + i1) * shape[2] + i2;
+        const Interval inside = intersect({0, size2}, {-i2, shape[2] - i2});
+        for (int64_t j2 = inside.begin; j2 < inside.end; ++j2) {
+          visit(in_rows + j2 * lanes, in_table + j2);
+        }
+      }
+    }
+  }
+}
+
+void Visibility::spread_bias(const float* table, float* rows) const {
+  std::fill_n(rows, bias_rows() * tiles_->lanes(), 0.0f);
+  for_each_bias_entry([=](int64_t in_rows, int64_t in_table) { rows[in_rows] = table[in_table]; });
+}
+
+void Visibility::collect_bias(const float* rows, float* table) const {
+  for_each_bias_entry([=](int64_t in_rows, int64_t in_table) { table[in_table] += rows[in_rows]; });
+}
+
+}  // namespace jax_attn::cpu

@@ -1,0 +1,80 @@
+// Which keys of a panel each lane of a tile sees.
+//
+// Windows, causality, padding, segments and global tokens all end here, in a list of keys with a
+// bit for each lane. A key that no lane sees is left off the list, so it costs no arithmetic and
+// what it holds is never read.
+#pragma once
+
+#include <vector>
+
+#include "cpu/local/tiles.h"
+
+namespace jax_attn::cpu {
+
+struct VisibleKey {
+  int32_t index;  // in the panel
+  Lanes lanes;
+  int32_t bias_row;
+};
+
+// Consecutive entries of a tile's list.
+struct Keys {
+  const VisibleKey* first;
+  int count;
+
+  const VisibleKey& operator[](int64_t j) const { return first[j]; }
+  Keys chunk(int begin, int size) const {
+    return {first + begin, int(lesser(size, count - begin))};
+  }
+};
+
+class Visibility {
+ public:
+  static constexpr int64_t kHidden = -1;
+
+  // The arguments must outlive the calls below.
+  void assign(const LocalAttention& problem, const Block& block, const Tiles& tiles,
+              const Panel& panel);
+
+  int64_t size() const { return rows_.size(); }
+  // A key's row in [examples, *keys, kv_heads], or kHidden.
+  int64_t row(int64_t index) const { return rows_[index]; }
+  uint32_t dropout_code(int64_t index) const { return dropout_codes_[index]; }
+
+  // Valid until the next call.
+  Keys list(const Tile& tile);
+
+  // The bias of a key for all lanes depends only on where the key lies from the tile's origin. So
+  // the table is spread into one row of lanes for each such displacement, and the kernel adds
+  // whole vectors where it would have had to gather.
+  int64_t bias_rows() const;
+  void spread_bias(const float* table, float* rows) const;
+  // The transpose of spread_bias, which adds to `table`.
+  void collect_bias(const float* rows, float* table) const;
+
+ private:
+  void find_rows();
+  void find_intervals(int axis);
+  Interval mark_lanes(const Tile& tile, int axis);
+  int apply_segments(const Tile& tile, int count);
+  template <class Visit>
+  void for_each_bias_entry(Visit visit) const;
+
+  const LocalAttention* problem_ = nullptr;
+  const Block* block_ = nullptr;
+  const Tiles* tiles_ = nullptr;
+  Panel panel_{};
+
+  // By key.
+  std::vector<int64_t> rows_;
+  std::vector<int32_t> segments_;
+  std::vector<uint32_t> dropout_codes_;
+  // By axis: the keys that each of the block's queries sees, and their displacements.
+  std::array<std::vector<Interval>, kAxes> intervals_;
+  std::array<Interval, kAxes> displacements_;
+  // For the current tile.
+  std::array<std::vector<Lanes>, kAxes> axis_lanes_;
+  std::vector<VisibleKey> list_;
+};
+
+}  // namespace jax_attn::cpu

@@ -1,0 +1,28 @@
+// The extension module jax_attn._cpu.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "common/descriptor_bindings.h"
+#include "cpu/handlers.h"
+#include "cpu/kernels.h"
+
+namespace py = pybind11;
+
+PYBIND11_MODULE(_cpu, module) {
+  using namespace jax_attn;
+  bind_descriptors(module);
+
+  py::dict targets;
+#define JAX_ATTN_EXPORT(handler) targets[#handler] = py::capsule(reinterpret_cast<void*>(handler))
+  JAX_ATTN_EXPORT(jax_attn_local_forward);
+  JAX_ATTN_EXPORT(jax_attn_local_backward);
+  JAX_ATTN_EXPORT(jax_attn_self_referential_forward);
+  JAX_ATTN_EXPORT(jax_attn_self_referential_backward);
+#undef JAX_ATTN_EXPORT
+  module.attr("targets") = targets;
+  module.attr("jaxlib_version") = JAX_ATTN_JAXLIB_VERSION;
+
+  module.def("instruction_sets", cpu::instruction_sets);
+  module.def("active_instruction_set", [] { return cpu::active_kernels().instruction_set; });
+  module.def("use_instruction_set", cpu::use_instruction_set);
+}

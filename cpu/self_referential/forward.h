@@ -1,0 +1,151 @@
+// The self-referential recurrence, with one sweep over the matrix for each step.
+//
+// Step t needs x_t W before it knows q and k, and (q - k) W before it can update W. So the update
+// waits for the next sweep, and that sweep also reads the next input through the matrix. The one
+// update which that product misses has rank 1, and is added to it afterwards.
+#pragma once
+
+#include "cpu/self_referential/matrix.h"
+#include "cpu/self_referential/sequence.h"
+#include "cpu/simd/math.h"
+#include "cpu/workers.h"
+
+namespace jax_attn::cpu::JAX_ATTN_ISA {
+
+// `logits` may be read, and `to` is zeroed, up to a whole vector.
+inline void softmax(const float* logits, int64_t size, float* to) {
+  const auto logits_at = [&](int64_t i) {
+    return lane_indices() < int32_t(size - i) ? load(logits + i) : splat(-kInfinity);
+  };
+  Floats peaks = splat(-kInfinity), totals{};
+  for (int64_t i = 0; i < size; i += kWidth) peaks = maximum(logits_at(i), peaks);
+  const float peak = max_lane(peaks);
+  for (int64_t i = 0; i < size; i += kWidth) {
+    const Floats weights = exp_nonpositive(logits_at(i) - peak);
+    store(to + i, weights);
+    totals += weights;
+  }
+  const float inverse = 1 / sum_lanes(totals);
+  for (int64_t i = 0; i < size; i += kWidth) store(to + i, load(to + i) * inverse);
+}
+
+class RecurrenceForwardWorker {
+ public:
+  explicit RecurrenceForwardWorker(const SelfReferentialForward& call)
+      : call_(call), p_(call.problem) {}
+
+  void run(const Sequence& sequence) {
+    matrix_.rewind();
+    Interval episode{0, 0};
+    do {
+      episode = sequence.episode_from(episode.end);
+      run_episode(sequence, episode);
+    } while (episode.end < p_.length);
+    sweep();  // applies the last update
+    matrix_.save(call_.final_state + sequence.matrix_offset());
+  }
+
+ private:
+  // Three coefficients for each row of a band fill three quarters of the registers.
+  static constexpr int kBand = kRegisters / 4;
+
+  void run_episode(const Sequence& sequence, Interval episode) {
+    matrix_.load(sequence.first_matrix(episode));
+    pending_key_.clear();
+    pending_change_.clear();
+    load_next_input(sequence, episode);
+    sweep();
+    for (int64_t t = episode.begin; t < episode.end; ++t) {
+      if (sequence.is_real(t)) {
+        load_next_input(sequence, {t + 1, episode.end});
+        step(sequence, t);
+      } else {
+        clear_row(p_.element, p_.output_dim, call_.y, sequence.row(t) * p_.output_dim);
+        if (call_.trace) std::fill_n(call_.trace + sequence.trace_offset(t), p_.trace_width(), 0.f);
+      }
+    }
+  }
+
+  void load_next_input(const Sequence& sequence, Interval steps) {
+    const int64_t t = sequence.next_real(steps);
+    if (t == steps.end) return next_input_.clear();
+    load_row(p_.element, p_.x, sequence.row(t) * p_.dim, p_.dim, next_input_);
+    if (t + 1 == steps.end) return;
+    prefetch_row(p_.element, p_.x, sequence.row(t + 1) * p_.dim, p_.dim);
+    prefetch_row(p_.element, call_.y, sequence.row(t) * p_.output_dim, p_.output_dim);
+  }
+
+  // On entry `projection_` is x_t W, and on return the same for the next real step.
+  void step(const Sequence& sequence, int64_t t) {
+    store_row(p_.element, projection_, p_.output_dim, call_.y, sequence.row(t) * p_.output_dim);
+    softmax(projection_ + p_.query_column(), p_.dim, query_);
+    softmax(projection_ + p_.key_column(), p_.dim, key_);
+    alignas(64) float rates[kWidth];
+    store(rates, sigmoid(load(projection_ + p_.rate_column())));
+    for (int64_t i = 0; i < p_.dim; i += kWidth)
+      store(probe_ + i, load(query_ + i) - load(key_ + i));
+
+    sweep();
+
+    const float overlap = dot(next_input_, key_, padded(p_.dim));
+    for (int64_t c = 0; c < matrix_.width(); c += kWidth) {
+      const Floats change = load(response_ + c) * by_block(p_, c, rates);
+      store(pending_change_ + c, change);
+      add_to(projection_ + c, overlap * change);
+    }
+    std::swap(key_, pending_key_);
+
+    if (!call_.trace) return;
+    float* trace = call_.trace + sequence.trace_offset(t);
+    store_row<Float32>(query_, p_.dim, trace, 0);
+    store_row<Float32>(pending_key_, p_.dim, trace, p_.trace_key());
+    store_row<Float32>(pending_change_, p_.columns(), trace, p_.trace_change());
+    std::copy_n(rates, kRates, trace + p_.trace_rates());
+  }
+
+  // W += outer(pending key, pending change); response = probe W; projection = next input W.
+  __attribute__((noinline)) void sweep() {
+    const int64_t width = matrix_.width();
+    const float *key = pending_key_, *change = pending_change_, *probe = probe_, *x = next_input_;
+    float *response = response_, *projection = projection_;
+    std::fill_n(response, width, 0.0f);
+    std::fill_n(projection, width, 0.0f);
+    matrix_.sweep([&](int64_t row, Floats* band) {
+      Floats keys[kBand], probes[kBand], inputs[kBand];
+      JAX_ATTN_UNROLL
+      for (int r = 0; r < kBand; ++r) {
+        keys[r] = splat(key[row + r]);
+        probes[r] = splat(probe[row + r]);
+        inputs[r] = splat(x[row + r]);
+      }
+      for (int64_t c = 0; c < width; c += kWidth, band += kBand) {
+        const Floats changes = load(change + c);
+        Floats responses = load(response + c), projections = load(projection + c);
+        JAX_ATTN_UNROLL
+        for (int r = 0; r < kBand; ++r) {
+          const Floats w = band[r] += keys[r] * changes;
+          responses += probes[r] * w;
+          projections += inputs[r] * w;
+        }
+        store(response + c, responses);
+        store(projection + c, projections);
+      }
+    });
+  }
+
+  const SelfReferentialForward& call_;
+  const SelfReferential& p_;
+  Matrix<kBand> matrix_{p_.dim, p_.columns()};
+  Row next_input_{p_.dim}, query_{p_.dim}, key_{p_.dim}, pending_key_{p_.dim};
+  Row probe_{p_.dim};  // q - k
+  Row projection_{p_.columns()}, response_{p_.columns()}, pending_change_{p_.columns()};
+};
+
+inline void self_referential_forward(const SelfReferentialForward& call, const Workers& workers) {
+  workers.run(call.problem.examples * call.problem.heads, [&](Queue& queue) {
+    RecurrenceForwardWorker worker(call);
+    for (int64_t item; queue.pop(item);) worker.run(Sequence(call.problem, item));
+  });
+}
+
+}  // namespace jax_attn::cpu::JAX_ATTN_ISA

@@ -1,0 +1,60 @@
+// The one register-blocked matrix product that all attention kernels are made of.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/simd/vector.h"
+
+namespace jax_attn::cpu::JAX_ATTN_ISA {
+
+// Computes sum over k < depth of left(r, k) * right[k * stride + c] for a block of rows r and
+// columns c, and passes each vector of sums to emit(r, c, sums).
+//
+// The left factor is only ever broadcast, so it can be read in place, from any rows and in either
+// orientation.
+template <int kRows, int kVectors, class Left, class Emit>
+JAX_ATTN_INLINE void product_block(int64_t row, int64_t column, int64_t depth, const Left& left,
+                                   const float* right, int64_t stride, const Emit& emit) {
+  Floats sums[kRows][kVectors] = {};
+  right += column;
+  for (int64_t k = 0; k < depth; ++k, right += stride) {
+    Floats factors[kVectors];
+    JAX_ATTN_UNROLL
+    for (int v = 0; v < kVectors; ++v) factors[v] = load(right + v * kWidth);
+    JAX_ATTN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const float scalar = left(row + r, k);
+      JAX_ATTN_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] += scalar * factors[v];
+    }
+  }
+  JAX_ATTN_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    JAX_ATTN_UNROLL
+    for (int v = 0; v < kVectors; ++v) emit(row + r, column + v * kWidth, sums[r][v]);
+  }
+}
+
+// Covers rows from `row` on with blocks of kRows, then with smaller ones.
+template <int kRows, int kVectors, class... Operands>
+JAX_ATTN_INLINE void product_strip(int64_t row, int64_t rows, const Operands&... operands) {
+  for (; row + kRows <= rows; row += kRows) product_block<kRows, kVectors>(row, operands...);
+  if constexpr (kRows > 1) {
+    product_strip<(kRows > 4 ? 4 : kRows / 2), kVectors>(row, rows, operands...);
+  }
+}
+
+// `right` is a dense [depth, columns] matrix, and `columns` a multiple of kWidth.
+template <int kVectors = kRegisters / 8, class Left, class Emit>
+JAX_ATTN_INLINE void product(int64_t rows, int64_t columns, int64_t depth, const Left& left,
+                             const float* right, const Emit& emit, int64_t column = 0) {
+  // Three quarters of the registers hold sums. More than 8 rows would spill their addresses.
+  constexpr int kRows = std::min(8, kRegisters * 3 / 4 / kVectors);
+  for (; column + kVectors * kWidth <= columns; column += kVectors * kWidth) {
+    product_strip<kRows, kVectors>(0, rows, column, depth, left, right, columns, emit);
+  }
+  if constexpr (kVectors > 1)
+    product<kVectors / 2>(rows, columns, depth, left, right, emit, column);
+}
+
+}  // namespace jax_attn::cpu::JAX_ATTN_ISA

@@ -1,0 +1,133 @@
+// Moves rows between XLA's buffers, in any element type, and float32 scratch that is padded to
+// whole vectors. Nothing outside a row is read or written on the buffer's side.
+#pragma once
+
+#include <cstring>
+
+#include "cpu/simd/vector.h"
+
+namespace jax_attn::cpu::JAX_ATTN_ISA {
+
+typedef uint16_t Halves __attribute__((vector_size(JAX_ATTN_VECTOR_BYTES / 2)));
+
+constexpr int32_t kFloatInfinityBits = 0x7f800000, kHalfInfinityBits = 0x7c00;
+constexpr int32_t kHalfRebias = (127 - 15) << 23;
+
+// Each format converts one vector. Narrowing rounds to the nearest, ties to even.
+struct Float32 {
+  using Packed = Floats;
+  static JAX_ATTN_INLINE Floats widen(Floats x) { return x; }
+  static JAX_ATTN_INLINE Floats narrow(Floats x) { return x; }
+};
+
+struct BFloat16 {
+  using Packed = Halves;
+  static JAX_ATTN_INLINE Floats widen(Halves x) {
+    return Floats(__builtin_convertvector(x, Words) << 16);
+  }
+  static JAX_ATTN_INLINE Halves narrow(Floats x) {
+    const Words bits = Words(x);
+    const Words rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    return __builtin_convertvector(x == x ? rounded : Words{} + 0x7fc0, Halves);
+  }
+};
+
+// No step goes through a float32 denormal, since those are flushed.
+struct Float16 {
+  using Packed = Halves;
+  static JAX_ATTN_INLINE Floats widen(Halves x) {
+    const Words bits = __builtin_convertvector(x, Words);
+    const Ints magnitude = Ints(bits & 0x7fff);
+    const Ints subnormal = Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
+    Ints wide = magnitude < 0x400 ? subnormal : (magnitude << 13) + kHalfRebias;
+    wide = magnitude >= kHalfInfinityBits ? wide | kFloatInfinityBits : wide;
+    return Floats(Words(wide) | ((bits & 0x8000) << 16));
+  }
+  static JAX_ATTN_INLINE Halves narrow(Floats x) {
+    const Ints magnitude = Ints(x) & 0x7fffffff;
+    // Beside 0.5, a float's last place is 2^-24: the addition does the rounding.
+    const Ints subnormal = Ints(Floats(magnitude) + 0.5f) - Ints(splat(0.5f));
+    const Ints normal = (magnitude - kHalfRebias + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+    Ints half = Floats(magnitude) < 0x1p-14f ? subnormal : normal;
+    half = half < kHalfInfinityBits ? half : Ints{} + kHalfInfinityBits;
+    half = x == x ? half : Ints{} + 0x7e00;
+    return __builtin_convertvector(Words(half) | ((Words(x) >> 16) & 0x8000), Halves);
+  }
+};
+
+template <class Format>
+JAX_ATTN_INLINE void load_row(const void* buffer, int64_t offset, int64_t size, float* to) {
+  typename Format::Packed packed;
+  constexpr int64_t kBytes = sizeof(packed) / kWidth;
+  const char* from = static_cast<const char*>(buffer) + offset * kBytes;
+  int64_t i = 0;
+  for (; i + kWidth <= size; i += kWidth) {
+    std::memcpy(&packed, from + i * kBytes, sizeof(packed));
+    store(to + i, Format::widen(packed));
+  }
+  if (i < size) {
+    typename Format::Packed tail{};
+    std::memcpy(&tail, from + i * kBytes, (size - i) * kBytes);
+    store(to + i, Format::widen(tail));
+  }
+}
+
+template <class Format>
+JAX_ATTN_INLINE void store_row(const float* from, int64_t size, void* buffer, int64_t offset) {
+  constexpr int64_t kBytes = sizeof(typename Format::Packed) / kWidth;
+  char* to = static_cast<char*>(buffer) + offset * kBytes;
+  int64_t i = 0;
+  for (; i + kWidth <= size; i += kWidth) {
+    const auto packed = Format::narrow(load(from + i));
+    std::memcpy(to + i * kBytes, &packed, sizeof(packed));
+  }
+  if (i < size) {
+    const auto tail = Format::narrow(load(from + i));
+    std::memcpy(to + i * kBytes, &tail, (size - i) * kBytes);
+  }
+}
+
+// Reads `size` elements, from `offset` on, and pads them with zeros.
+inline void load_row(Element element, const void* buffer, int64_t offset, int64_t size, float* to) {
+  switch (element) {
+    case Element::kFloat32:
+      return load_row<Float32>(buffer, offset, size, to);
+    case Element::kBFloat16:
+      return load_row<BFloat16>(buffer, offset, size, to);
+    case Element::kFloat16:
+      return load_row<Float16>(buffer, offset, size, to);
+  }
+}
+
+inline void store_row(Element element, const float* from, int64_t size, void* buffer,
+                      int64_t offset) {
+  switch (element) {
+    case Element::kFloat32:
+      return store_row<Float32>(from, size, buffer, offset);
+    case Element::kBFloat16:
+      return store_row<BFloat16>(from, size, buffer, offset);
+    case Element::kFloat16:
+      return store_row<Float16>(from, size, buffer, offset);
+  }
+}
+
+inline void clear_row(Element element, int64_t size, void* buffer, int64_t offset) {
+  const int64_t bytes = element_bytes(element);
+  std::memset(static_cast<char*>(buffer) + offset * bytes, 0, size * bytes);
+}
+
+JAX_ATTN_INLINE void add_row(const float* from, int64_t size, float* to) {
+  int64_t i = 0;
+  for (; i + kWidth <= size; i += kWidth) add_to(to + i, load(from + i));
+  for (; i < size; ++i) to[i] += from[i];
+}
+
+// One head's rows lie a whole token apart, which hardware prefetchers follow poorly.
+JAX_ATTN_INLINE void prefetch_row(Element element, const void* buffer, int64_t offset,
+                                  int64_t size) {
+  const int64_t bytes = element_bytes(element);
+  const char* row = static_cast<const char*>(buffer) + offset * bytes;
+  for (int64_t at = 0; at < size * bytes; at += 64) __builtin_prefetch(row + at);
+}
+
+}  // namespace jax_attn::cpu::JAX_ATTN_ISA
