@@ -1,0 +1,102 @@
+"""The one way from an operation to a back end.
+
+The `"xla"` back end is plain JAX, and is differentiated as such when it is asked for by name.
+Every other call goes through a forward and a backward primitive under one `jax.custom_vjp`.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_attn._backends import cpu, results, selection, xla
+from jax_attn._backends.primitives import Implementation, KernelPrimitive
+
+Outputs = tuple[Array, Array]
+
+
+class Kernel:
+    """`kernel(inputs, data, spec, backend)` gives two differentiable arrays.
+
+    A native forward pass that is `traced` may give more, for its backward pass alone.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        result_types: Callable[..., Sequence[jax.ShapeDtypeStruct]],
+        portable: Callable[..., Outputs],
+        cpu_forward: Implementation,
+        cpu_backward: Implementation,
+    ) -> None:
+        self._result_types = result_types
+        self._portable = portable
+        self._forward = KernelPrimitive(
+            f"{name}_forward",
+            lambda inputs, data, **static: result_types(inputs, **static),
+            {"cpu": cpu_forward, "xla": self._portable_forward},
+        )
+        self._backward = KernelPrimitive(
+            f"{name}_backward",
+            lambda inputs, *others, **static: results.gradients(inputs),
+            {"cpu": cpu_backward, "xla": self._portable_backward},
+        )
+
+        def primal(inputs: Any, data: Any, spec: Hashable, backend: str | None) -> Outputs:
+            first, second = self._forward(inputs, data, spec=spec, backend=backend, traced=False)
+            return first, second
+
+        self._differentiable = jax.custom_vjp(primal, nondiff_argnums=(2, 3))
+        self._differentiable.defvjp(self._forward_rule, self._backward_rule)
+
+    def __call__(self, inputs: Any, data: Any, spec: Hashable, backend: str | None) -> Outputs:
+        dtype = inputs[0].dtype
+        if backend == "xla" or (backend is None and not selection.has_kernels_for(dtype)):
+            return self._portable(inputs, data, spec)
+        if backend is not None:
+            selection.require(backend, dtype)
+        return self._differentiable(inputs, data, spec, backend)
+
+    def _forward_rule(
+        self, inputs: Any, data: Any, spec: Hashable, backend: str | None
+    ) -> tuple[Outputs, Any]:
+        saved = self._forward(inputs, data, spec=spec, backend=backend, traced=True)
+        return (saved[0], saved[1]), (inputs, data, saved)
+
+    def _backward_rule(
+        self, spec: Hashable, backend: str | None, residuals: Any, cotangents: Outputs
+    ) -> tuple[Any, None]:
+        gradients = self._backward(*residuals, cotangents, spec=spec, backend=backend)
+        return jax.tree.structure(residuals[0]).unflatten(gradients), None
+
+    def _portable_forward(
+        self, inputs: Any, data: Any, *, spec: Hashable, traced: bool
+    ) -> list[Array]:
+        # The portable backward pass reads no trace, so XLA removes these zeros.
+        unread = self._result_types(inputs, spec, traced)[2:]
+        return [*self._portable(inputs, data, spec), *map(jnp.zeros_like, unread)]
+
+    def _portable_backward(
+        self, inputs: Any, data: Any, saved: Any, cotangents: Outputs, *, spec: Hashable
+    ) -> list[Array]:
+        _, pull_back = jax.vjp(functools.partial(self._portable, data=data, spec=spec), inputs)
+        return jax.tree.leaves(pull_back(cotangents))
+
+
+local_attention = Kernel(
+    "local_attention",
+    results.local_attention,
+    xla.local_attention,
+    cpu.local_forward,
+    cpu.local_backward,
+)
+self_referential_attention = Kernel(
+    "self_referential_attention",
+    results.self_referential_attention,
+    xla.self_referential_attention,
+    cpu.self_referential_forward,
+    cpu.self_referential_backward,
+)

@@ -1,0 +1,69 @@
+"""Which back end serves a call, and why another cannot."""
+
+import warnings
+from typing import Literal, get_args
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jax_attn._backends import extension
+
+Backend = Literal["cpu", "cuda", "xla"]
+
+_warned: set[str] = set()
+
+
+def check_name(backend: object) -> None:
+    if backend is not None and not (isinstance(backend, str) and backend in get_args(Backend)):
+        raise ValueError(
+            f"backend must be 'cpu', 'cuda', 'xla' or None, got {backend!r}. "
+            "None chooses the fastest for the device."
+        )
+
+
+def has_kernels_for(dtype: DTypeLike) -> bool:
+    return jnp.dtype(dtype) != jnp.float64
+
+
+def obstacle(backend: str, dtype: DTypeLike) -> str | None:
+    """Why a native back end cannot serve `dtype` on its own platform, if it cannot."""
+    if not has_kernels_for(dtype):
+        return f"its kernels take float32, bfloat16 and float16, not {jnp.dtype(dtype)}"
+    if backend == "cuda":
+        return "this version of jax_attn has no CUDA kernels"
+    return extension.load_cpu().failure
+
+
+def require(backend: str, dtype: DTypeLike, platform: str | None = None) -> None:
+    """Raises unless a native back end can run. The platform is known only when lowering."""
+    reason = obstacle(backend, dtype)
+    if reason is None and platform not in (None, backend):
+        reason = f"the program is being compiled for {platform}"
+    if reason is not None:
+        raise ValueError(
+            f"backend={backend!r} cannot run: {reason}. "
+            "backend=None chooses one that can, and backend='xla' runs everywhere."
+        )
+
+
+def choose(backend: str | None, dtype: DTypeLike, platform: str) -> str:
+    """The back end that runs on `platform`. Native back ends are named after their platforms."""
+    if backend == "xla":
+        return backend
+    if backend is not None:
+        require(backend, dtype, platform)
+        return backend
+    if platform not in ("cpu", "cuda") or not has_kernels_for(dtype):
+        return "xla"
+    reason = obstacle(platform, dtype)
+    if reason is None:
+        return platform
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(
+            f"jax_attn is using its slower 'xla' back end on {platform}: {reason}. "
+            "Pass backend='xla' to choose it without this warning.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return "xla"

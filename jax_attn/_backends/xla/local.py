@@ -1,0 +1,112 @@
+"""Local attention: windows, global tokens and additional keys, merged into one softmax."""
+
+import functools
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_attn import _dropout
+from jax_attn._backends import results
+from jax_attn._backends.operands import AXES, LocalData, LocalInputs, LocalSpec, sum_dtype
+from jax_attn._backends.xla.global_tokens import add_global_tokens
+from jax_attn._backends.xla.loops import over_examples
+from jax_attn._backends.xla.softmax import Keys, Queries, attend_to_all, merge, normalize, take
+from jax_attn._backends.xla.windows import attend_in_windows
+
+
+def local_attention(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tuple[Array, Array]:
+    out, lse = results.local_attention(inputs, spec, traced=False)
+    if inputs.query.size == 0:
+        return jnp.zeros_like(out), jnp.full_like(lse, -jnp.inf)
+    one_example = functools.partial(_attend_example, spec=spec)
+    values, logs = over_examples(one_example, data.frames.ndim - 2)(inputs, data)
+    return values.reshape(out.shape).astype(out.dtype), logs.reshape(lse.shape)
+
+
+def _positions(grid: tuple[int, ...], origin: Array) -> Array:
+    """`[axes, tokens]`."""
+    return jnp.indices(grid, jnp.int32).reshape(AXES, -1) + origin[:, None]
+
+
+def _vectors(x: Array, real: Array) -> Array:
+    """`[tokens, heads, dim]`, with zeros for padding, since a weight of 0 would not hide a NaN.
+
+    Widened here so that gradients are summed in float32.
+    """
+    x = x.reshape(-1, *x.shape[-2:]).astype(sum_dtype(x.dtype))
+    return jnp.where(real[:, None, None], x, 0)
+
+
+def _codes(data: LocalData, side: int, position: tuple[Array | int, ...]) -> Array | None:
+    if data.dropout_seeds is None:
+        return None
+    return _dropout.token_codes(data.dropout_seeds[:, side], position)
+
+
+def _additional_keys(vectors: Array, values: Array, data: LocalData) -> Keys:
+    real = jnp.ones(len(vectors), bool) if data.additional_mask is None else data.additional_mask
+    codes = _codes(data, 1, (_dropout.ADDITIONAL_PLANE, 0, jnp.arange(len(vectors))))
+    return Keys(_vectors(vectors, real), _vectors(values, real), real, None, None, codes)
+
+
+def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tuple[Array, Array]:
+    query_grid, key_grid = inputs.query.shape[:AXES], inputs.key.shape[:AXES]
+    query_origin, key_origin, extent = data.frames.T
+    query_at, key_at = _positions(query_grid, query_origin), _positions(key_grid, key_origin)
+
+    real_keys = ((key_at >= 0) & (key_at < extent[:, None])).all(0)
+    if data.token_mask is not None:
+        real_keys &= data.token_mask.ravel()
+    segments = None if data.segment_ids is None else data.segment_ids.ravel()
+    keys = Keys(
+        _vectors(inputs.key, real_keys),
+        _vectors(inputs.value, real_keys),
+        real_keys,
+        key_at[-1] if spec.axes[-1].causal else None,
+        segments,
+        _codes(data, 1, tuple(key_at)),
+    )
+
+    # A query takes the masks and ids of the key at its position.
+    stored_at = query_at - key_origin[:, None]
+    own_key = jnp.ravel_multi_index(tuple(stored_at), key_grid, mode="clip")
+    is_stored = ((stored_at >= 0) & (stored_at < jnp.asarray(key_grid)[:, None])).all(0)
+    real = is_stored & take(real_keys, own_key)
+    queries = Queries(
+        _vectors(inputs.query, real),
+        query_at[-1],
+        take(segments, own_key),
+        _codes(data, 0, tuple(query_at)),
+    )
+
+    window_keys = keys._replace(positions=None)
+    if data.global_mask is not None:
+        is_global_key = real_keys & data.global_mask.ravel()
+        window_keys = window_keys._replace(real=real_keys & ~is_global_key)
+    partial = attend_in_windows(
+        queries, window_keys, inputs.bias, data.frames, spec, query_grid, key_grid
+    )
+
+    if data.global_mask is not None:
+        is_global = real & take(is_global_key, own_key)
+        their_keys = keys
+        if inputs.global_query is not None:
+            assert inputs.global_key is not None
+            assert inputs.global_value is not None
+            theirs = _vectors(inputs.global_query, is_global)
+            queries = queries._replace(
+                vectors=jnp.where(is_global[:, None, None], theirs, queries.vectors)
+            )
+            their_keys = keys._replace(
+                vectors=_vectors(inputs.global_key, real_keys),
+                values=_vectors(inputs.global_value, real_keys),
+            )
+        partial = add_global_tokens(
+            partial, queries, is_global, keys, is_global_key, their_keys, spec.scoring
+        )
+
+    if inputs.additional_keys is not None and len(inputs.additional_keys) > 0:
+        assert inputs.additional_values is not None
+        additional = _additional_keys(inputs.additional_keys, inputs.additional_values, data)
+        partial = merge(partial, attend_to_all(queries, additional, spec.scoring))
+    return normalize(partial, real)

@@ -1,0 +1,53 @@
+"""Loops over examples and over chunks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+# Scores that one step of a loop holds at the least, so that the loop's overhead is small.
+_SMALLEST_STEP = 2**20
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    return -(-a // b)
+
+
+def over_examples(function: Callable[..., Any], batch_rank: int) -> Callable[..., Any]:
+    for _ in range(batch_rank):
+        function = jax.vmap(function)
+    return function
+
+
+def split(tree: Any, chunks: int) -> Any:
+    """Cuts the first axis into equal chunks, padding it with zeros."""
+
+    def one(x: jax.Array) -> jax.Array:
+        size = ceil_div(len(x), chunks)
+        x = jnp.pad(x, [(0, chunks * size - len(x))] + [(0, 0)] * (x.ndim - 1))
+        return x.reshape(chunks, size, *x.shape[1:])
+
+    return jax.tree.map(one, tree)
+
+
+def join(tree: Any, length: int) -> Any:
+    """The inverse of `split`."""
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:length], tree)
+
+
+def map_chunks(
+    function: Callable[[Any], Any], items: Any, scores_per_item: int, shared: int
+) -> Any:
+    """Applies `function` to chunks of the first axis, keeping one chunk's scores at a time.
+
+    Backwards, every step adds to the gradient of all `shared` elements that `function` closes over.
+    Steps with as many scores as that keep both time and memory linear.
+    """
+    length = len(jax.tree.leaves(items)[0])
+    steps = ceil_div(length, max(max(_SMALLEST_STEP, shared) // scores_per_item, 1))
+    if steps == 1:
+        return function(items)
+    return join(
+        jax.lax.map(jax.checkpoint(function, prevent_cse=False), split(items, steps)), length
+    )

@@ -1,0 +1,110 @@
+"""Attention to one set of keys, in a form that merges with attention to another."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int32, UInt32
+
+from jax_attn import _dropout
+from jax_attn._backends.operands import Scoring
+from jax_attn._backends.xla.loops import map_chunks
+
+
+class Queries(NamedTuple):
+    vectors: Float[Array, "queries heads head_dim"]
+    positions: Int32[Array, " queries"]  # along the last axis
+    segments: Int32[Array, " queries"] | None
+    codes: UInt32[Array, "queries heads"] | None
+
+
+class Keys(NamedTuple):
+    vectors: Float[Array, "keys kv_heads head_dim"]
+    values: Float[Array, "keys kv_heads value_dim"]
+    real: Bool[Array, " keys"]
+    positions: Int32[Array, " keys"] | None  # where causality is not left to a window
+    segments: Int32[Array, " keys"] | None
+    codes: UInt32[Array, "keys heads"] | None
+
+
+class Partial(NamedTuple):
+    """Sums of weights and of weighted values, where a weight is `exp(logit - peak)`.
+
+    `peak` cancels out of every result, so it carries no gradient.
+    """
+
+    sums: Float[Array, "queries heads value_dim"]
+    total: Float[Array, "queries heads"]
+    peak: Float[Array, "queries heads"]
+
+
+def take(tokens: Any, indices: Array) -> Any:
+    """Indices out of range give some other token, which the caller must hide."""
+    return jax.tree.map(lambda x: jnp.take(x, indices, axis=0, mode="clip"), tokens)
+
+
+def _finite(peak: Array) -> Array:
+    """A query that has seen nothing would compute -inf - -inf."""
+    return jnp.where(peak == -jnp.inf, 0, peak)
+
+
+def attend(
+    queries: Queries,
+    keys: Keys,
+    scoring: Scoring,
+    in_window: Bool[Array, "queries keys"] | bool = True,
+    bias: Float[Array, "heads queries keys"] | None = None,
+) -> Partial:
+    count, heads, _ = queries.vectors.shape
+    kv_heads = keys.vectors.shape[1]
+    grouped = queries.vectors.reshape(count, kv_heads, heads // kv_heads, -1) * scoring.scale
+    logits = jnp.einsum("qhgd,khd->hgqk", grouped, keys.vectors).reshape(heads, count, -1)
+    if scoring.softcap is not None:
+        logits = scoring.softcap * jnp.tanh(logits / scoring.softcap)
+    if bias is not None:
+        logits += bias
+
+    visible = in_window & keys.real
+    if keys.positions is not None:
+        visible &= keys.positions <= queries.positions[:, None]
+    if keys.segments is not None and queries.segments is not None:
+        visible &= keys.segments == queries.segments[:, None]
+    logits = jnp.where(visible, logits, -jnp.inf)
+
+    peak = jax.lax.stop_gradient(logits).max(-1)
+    weights = jnp.exp(logits - _finite(peak)[..., None])
+    total = weights.sum(-1)
+    if keys.codes is not None and queries.codes is not None:
+        rate = scoring.dropout_rate
+        kept = _dropout.is_kept(queries.codes.T[:, :, None], keys.codes.T[:, None, :], rate)
+        weights = jnp.where(kept, weights / (1 - rate), 0)
+    weights = weights.reshape(kv_heads, heads // kv_heads, count, -1)
+    sums = jnp.einsum("hgqk,khd->qhgd", weights, keys.values).reshape(count, heads, -1)
+    return Partial(sums, total.T, peak.T)
+
+
+def attend_to_all(queries: Queries, keys: Keys, scoring: Scoring) -> Partial:
+    return map_chunks(
+        lambda chunk: attend(chunk, keys, scoring),
+        queries,
+        scores_per_item=queries.vectors.shape[1] * len(keys.vectors),
+        shared=keys.vectors.size + keys.values.size,
+    )
+
+
+def merge(a: Partial, b: Partial) -> Partial:
+    peak = jnp.maximum(a.peak, b.peak)
+    of_a, of_b = jnp.exp(a.peak - _finite(peak)), jnp.exp(b.peak - _finite(peak))
+    return Partial(
+        a.sums * of_a[..., None] + b.sums * of_b[..., None], a.total * of_a + b.total * of_b, peak
+    )
+
+
+def normalize(partial: Partial, real: Bool[Array, " queries"]) -> tuple[Array, Array]:
+    """The output and its log-sum-exp, which are 0 and -inf where a query sees nothing."""
+    sees = real[:, None] & (partial.total != 0)
+    total = jnp.where(sees, partial.total, 1)
+    return (
+        jnp.where(sees[..., None], partial.sums / total[..., None], 0),
+        jnp.where(sees, partial.peak + jnp.log(total), -jnp.inf),
+    )

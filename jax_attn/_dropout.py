@@ -1,0 +1,51 @@
+"""Dropout bits as a pure function of a key and a pair's place in the whole batch.
+
+`common/dropout.h` is the same function in C++, from the seeds on.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, UInt32
+
+# Additional key j counts as lying at (ADDITIONAL_PLANE, 0, j), where no token does.
+ADDITIONAL_PLANE = -1
+
+
+def _mix(x: Array) -> Array:
+    """MurmurHash3's finaliser."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def _absorb(seed: Array, indices: Sequence[ArrayLike]) -> Array:
+    for index in indices:
+        seed = _mix(seed + jnp.asarray(index).astype(jnp.uint32)[..., None])
+    return seed
+
+
+def head_seeds(rng: Array, batch: tuple[int, ...], heads: int) -> UInt32[Array, "*batch heads 2"]:
+    """A seed for the queries and one for the keys of every example and head."""
+    examples = jnp.arange(math.prod(batch)).reshape(*batch, 1)
+    return _absorb(jax.random.bits(rng, (2,), jnp.uint32), (examples, jnp.arange(heads)))
+
+
+def token_codes(
+    seeds: UInt32[Array, " heads"], position: Sequence[ArrayLike]
+) -> UInt32[Array, "*tokens heads"]:
+    """`position` is an index along each of three axes. They broadcast to `tokens`."""
+    return _absorb(seeds, position)
+
+
+def threshold(rate: float) -> int:
+    """The random words below this are dropped."""
+    return min(round(rate * 2**32), 2**32 - 1)
+
+
+def is_kept(query_codes: Array, key_codes: Array, rate: float) -> Bool[Array, "..."]:
+    return _mix(query_codes ^ key_codes) >= np.uint32(threshold(rate))

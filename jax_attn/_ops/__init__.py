@@ -1,0 +1,1 @@
+"""The public operations: their signatures, documentation and argument checks."""

@@ -1,0 +1,252 @@
+"""The arguments that both attentions share, and their way to the local attention kernel."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_attn import _backends, _dropout
+from jax_attn._backends.operands import (
+    AXES,
+    UNBOUNDED,
+    Axis,
+    LocalData,
+    LocalInputs,
+    LocalSpec,
+    Scoring,
+    sum_dtype,
+)
+from jax_attn._ops import checks
+from jax_attn._ops.checks import Shape
+
+STATIC = {"static": True}
+
+_TOKEN_MASK_REMEDY = (
+    "Pass `token_mask=mask != 0` for 0/1 flags, or `mask == 0` for an additive mask. For "
+    "Longformer's 0/1/2, also pass `global_mask=mask == 2` to windowed_attention."
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """Checked arguments, in the caller's shapes."""
+
+    query: Array
+    key: Array
+    value: Array
+    token_mask: Array | None
+    relative_bias: Array | None
+    additional_keys: Array | None
+    additional_values: Array | None
+    additional_mask: Array | None
+    dropout_rng: Array | None
+    token_axes: int = dataclasses.field(metadata=STATIC)
+    scoring: Scoring = dataclasses.field(metadata=STATIC)
+    return_lse: bool = dataclasses.field(metadata=STATIC)
+
+    @property
+    def batch(self) -> Shape:
+        return self.query.shape[: -2 - self.token_axes]
+
+    @property
+    def queries(self) -> Shape:
+        return self.query.shape[-2 - self.token_axes : -2]
+
+    @property
+    def keys(self) -> Shape:
+        return self.key.shape[-2 - self.token_axes : -2]
+
+    @property
+    def heads(self) -> int:
+        return self.query.shape[-2]
+
+    def dropout_seeds(self) -> Array | None:
+        if self.dropout_rng is None:
+            return None
+        return _dropout.head_seeds(self.dropout_rng, self.batch, self.heads)
+
+
+def _check_qkv(query: Any, key: Any, value: Any, token_axes: int) -> tuple[Array, Array, Array]:
+    query = checks.floats("query", query)
+    key, value = checks.floats_like("key", key, query), checks.floats_like("value", value, query)
+    shapes = f"query {query.shape}, key {key.shape} and value {value.shape}"
+    rank = token_axes + 2
+    if query.ndim < rank or not query.ndim == key.ndim == value.ndim:
+        raise ValueError(
+            "query, key and value must each be [*batch, *tokens, heads, head_dim] with "
+            f"{token_axes} token {'axis' if token_axes == 1 else 'axes'}, got {shapes}."
+        )
+    if query.shape[:-rank] != key.shape[:-rank]:
+        raise ValueError(f"query and key must have the same batch axes, got {shapes}.")
+    if key.shape[:-1] != value.shape[:-1]:
+        raise ValueError(f"key and value may differ only in head_dim, got {shapes}.")
+    if query.shape[-1] != key.shape[-1]:
+        raise ValueError(f"query and key must have the same head_dim, got {shapes}.")
+    if 0 in (*query.shape[-2:], *value.shape[-2:]):
+        raise ValueError(f"heads and head_dim must be at least 1, got {shapes}.")
+    if query.shape[-2] % key.shape[-2] != 0:
+        raise ValueError(
+            f"query's heads must be a multiple of key's, got {shapes}. "
+            "Arrays are [*batch, *tokens, heads, head_dim], with heads after tokens."
+        )
+    if any(isinstance(size, int) and size >= UNBOUNDED for size in key.shape[-rank:-2]):
+        raise ValueError(f"each token axis must be shorter than {UNBOUNDED}, got {shapes}.")
+    return query, key, value
+
+
+def _check_additional(
+    keys: Any, values: Any, mask: Any, key: Array, value: Array, batch: Shape
+) -> tuple[Array | None, Array | None, Array | None]:
+    if keys is None and values is None:
+        if mask is not None:
+            raise ValueError("additional_mask needs additional_keys and additional_values.")
+        return None, None, None
+    if keys is None or values is None:
+        raise ValueError("additional_keys and additional_values must be given together.")
+    keys = checks.floats_like("additional_keys", keys, key)
+    values = checks.floats_like("additional_values", values, key)
+    tokens = (*batch, keys.shape[-3] if keys.ndim >= 3 else 1)
+    layout = "[*batch, m, kv_heads, head_dim]"
+    return (
+        checks.shaped("additional_keys", keys, (*tokens, *key.shape[-2:]), layout),
+        checks.shaped("additional_values", values, (*tokens, *value.shape[-2:]), layout),
+        checks.mask("additional_mask", mask, tokens, "[*batch, m]"),
+    )
+
+
+def check_scoring(scale: Any, softcap: Any, dropout_rate: Any, head_dim: int) -> Scoring:
+    remedy = "For a learned scale, multiply query by it and pass scale=1."
+    scale = head_dim**-0.5 if scale is None else checks.number("scale", scale, remedy)
+    if softcap is not None:
+        softcap = checks.number("softcap", softcap)
+        if softcap < np.finfo(np.float32).tiny:
+            raise ValueError(f"softcap must be positive, or None for no cap; got {softcap}.")
+    dropout_rate = checks.number("dropout_rate", dropout_rate)
+    if not 0 <= dropout_rate < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {dropout_rate}.")
+    return Scoring(scale, softcap, dropout_rate)
+
+
+def _check_rng(rng: Any, rate: float) -> Array | None:
+    if rng is None:
+        if rate > 0:
+            raise ValueError(
+                f"dropout_rate={rate} needs dropout_rng. Pass a jax.random.key, or "
+                "dropout_rate=0.0 to turn dropout off."
+            )
+        return None
+    if not isinstance(rng, Array | np.ndarray):
+        raise TypeError(f"dropout_rng must be a key from jax.random.key, got {rng!r:.60}.")
+    if rng.dtype == np.uint32 and rng.ndim == 1:
+        rng = jax.random.wrap_key_data(jnp.asarray(rng))
+    if not jnp.issubdtype(rng.dtype, jax.dtypes.prng_key) or rng.ndim != 0:
+        raise TypeError(
+            f"dropout_rng must be one key from jax.random.key, got {rng.dtype}{list(rng.shape)}."
+        )
+    return rng if rate > 0 else None
+
+
+def check_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    token_axes: int,
+    *,
+    token_mask: Any = None,
+    relative_bias: Any = None,
+    scale: Any = None,
+    softcap: Any = None,
+    additional_keys: Any = None,
+    additional_values: Any = None,
+    additional_mask: Any = None,
+    dropout_rate: Any = 0.0,
+    dropout_rng: Any = None,
+    return_lse: Any = False,
+) -> Attention:
+    """Leaves the number of queries and the bias table's shape to each operation."""
+    query, key, value = _check_qkv(query, key, value, token_axes)
+    scoring = check_scoring(scale, softcap, dropout_rate, query.shape[-1])
+    batch = query.shape[: -2 - token_axes]
+    return Attention(
+        query,
+        key,
+        value,
+        check_token_mask(token_mask, key.shape[:-2]),
+        None if relative_bias is None else checks.floats("relative_bias", relative_bias),
+        *_check_additional(additional_keys, additional_values, additional_mask, key, value, batch),
+        _check_rng(dropout_rng, scoring.dropout_rate),
+        token_axes,
+        scoring,
+        checks.flag("return_lse", return_lse),
+    )
+
+
+def check_token_mask(token_mask: Any, shape: Shape) -> Array | None:
+    return checks.mask("token_mask", token_mask, shape, "[*batch, *tokens]", _TOKEN_MASK_REMEDY)
+
+
+def run_local_attention(
+    call: Attention,
+    axes: Sequence[Axis],
+    dilations: Sequence[Sequence[int]],
+    backend: str | None,
+    *,
+    query_origin: Array | None = None,
+    extent: Array | None = None,
+    segment_ids: Array | None = None,
+    global_mask: Array | None = None,
+    global_qkv: Sequence[Array] | None = None,
+) -> Array | tuple[Array, Array]:
+    """Puts a call on a grid of three axes. `query_origin` and `extent` are `[*batch, axes]`."""
+    batch, missing = call.batch, AXES - call.token_axes
+
+    def on_grid(x: Any, at: int = len(batch)) -> Any:
+        return None if x is None else jnp.expand_dims(x, range(at, at + missing))
+
+    def per_axis(values: Any, filler: int) -> Array:
+        values = jnp.broadcast_to(jnp.asarray(values, jnp.int32), (*batch, call.token_axes))
+        return jnp.pad(values, [(0, 0)] * len(batch) + [(missing, 0)], constant_values=filler)
+
+    bias = on_grid(call.relative_bias, at=1)
+    if bias is not None:
+        bias = jnp.broadcast_to(bias.astype(sum_dtype(call.query.dtype)), (*batch, *bias.shape))
+    global_query, global_key, global_value = global_qkv or (None, None, None)
+    inputs = LocalInputs(
+        query=on_grid(call.query),
+        key=on_grid(call.key),
+        value=on_grid(call.value),
+        global_query=on_grid(global_query),
+        global_key=on_grid(global_key),
+        global_value=on_grid(global_value),
+        additional_keys=call.additional_keys,
+        additional_values=call.additional_values,
+        bias=bias,
+    )
+    frames = [
+        per_axis(0 if query_origin is None else query_origin, filler=0),
+        per_axis(0, filler=0),
+        per_axis(call.keys if extent is None else extent, filler=1),
+    ]
+    data = LocalData(
+        frames=jnp.stack(frames, axis=-1),
+        token_mask=on_grid(call.token_mask),
+        segment_ids=on_grid(segment_ids),
+        global_mask=on_grid(global_mask),
+        additional_mask=call.additional_mask,
+        dropout_seeds=call.dropout_seeds(),
+    )
+    spec = LocalSpec(
+        axes=(*[Axis()] * missing, *axes),
+        dilations=tuple((*[1] * missing, *(min(d, UNBOUNDED) for d in head)) for head in dilations),
+        scoring=call.scoring,
+    )
+    out, lse = (
+        jnp.squeeze(x, range(len(batch), len(batch) + missing))
+        for x in _backends.local_attention(inputs, data, spec, backend)
+    )
+    return (out, lse) if call.return_lse else out

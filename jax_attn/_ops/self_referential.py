@@ -1,0 +1,133 @@
+"""The self-referential weight matrix."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float
+
+from jax_attn import _backends
+from jax_attn._backends import Backend, selection
+from jax_attn._backends.operands import (
+    RATES,
+    RecurrenceData,
+    RecurrenceInputs,
+    RecurrenceSpec,
+    sum_dtype,
+)
+from jax_attn._ops import checks
+from jax_attn._ops.attention import STATIC
+
+
+def self_referential_attention(
+    x: Float[ArrayLike, "*batch length heads dim"],
+    weights: Float[ArrayLike, "heads dim columns"],
+    *,
+    state: Float[ArrayLike, "*batch heads dim columns"] | None = None,
+    token_mask: Bool[ArrayLike, "*batch length"] | None = None,
+    reset: Bool[ArrayLike, "*batch length"] | None = None,
+    return_state: bool = False,
+    backend: Backend | None = None,
+) -> Any:
+    """Runs a sequence through a weight matrix that rewrites itself at every step.
+
+    For each example and head, with `W` starting from `state` or else from `weights`:
+
+        y, q, k, b = split(x[t] @ W)
+        q, k, beta = softmax(q), softmax(k), sigmoid(b)
+        W[:, block j] += beta[j] * outer(k, (q - k) @ W[:, block j])    for each of the four blocks
+
+    This is the SRWM of Irie, Schlag, Csordás and Schmidhuber (ICML 2022). Here any `dim` works,
+    gradients flow through the state, and a sequence cut anywhere equals one pass.
+
+    Args:
+        x: The inputs. Long sequences are best conditioned when these are softmaxed.
+        weights: The first matrix, with `output_dim + 2 * dim + 4` columns in the blocks
+            `y | q | k | beta`. Its dtype may differ from `x`'s.
+        state: The matrix to start from, as an earlier call returned it. It is the matrix itself
+            and not a change to `weights`, so zeros would stay zeros.
+        token_mask: True for real steps. The others output 0 and leave the matrix as it is.
+        reset: Where true, the matrix returns to `weights` before that step, even a masked one.
+        return_state: Also return the matrix after the last step, in float32 at least.
+        backend: None chooses by device. A named one runs or raises.
+
+    Returns:
+        `y`, `[*batch, length, heads, output_dim]` in `x`'s dtype, or `(y, state)`.
+    """
+    selection.check_name(backend)
+    call = check_self_referential(
+        x, weights, state=state, token_mask=token_mask, reset=reset, return_state=return_state
+    )
+    return _self_referential_attention(call, backend)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SelfReferential:
+    """Checked arguments."""
+
+    x: Array
+    weights: Array
+    state: Array | None
+    token_mask: Array | None
+    reset: Array | None
+    output_dim: int = dataclasses.field(metadata=STATIC)
+    return_state: bool = dataclasses.field(metadata=STATIC)
+
+
+def check_self_referential(
+    x: Any,
+    weights: Any,
+    *,
+    state: Any = None,
+    token_mask: Any = None,
+    reset: Any = None,
+    return_state: Any = False,
+) -> SelfReferential:
+    x, weights = checks.floats("x", x), checks.floats("weights", weights)
+    if x.ndim < 3 or 0 in x.shape[-2:]:
+        raise ValueError(
+            f"x must be [*batch, length, heads, dim] with heads and dim at least 1, got {x.shape}."
+        )
+    *batch, length, heads, dim = x.shape
+    fixed = 2 * dim + RATES
+    if weights.ndim != 3 or weights.shape[:2] != (heads, dim) or weights.shape[2] <= fixed:
+        raise ValueError(
+            "weights must have shape [heads, dim, output_dim + 2 * dim + 4] with output_dim at "
+            f"least 1, such as {(heads, dim, dim + fixed)} for x {x.shape}; got {weights.shape}."
+        )
+    if state is not None:
+        shape, layout = (*batch, *weights.shape), "[*batch, *weights.shape]"
+        state = checks.shaped("state", checks.floats("state", state), shape, layout)
+    steps = (*batch, length)
+    return SelfReferential(
+        x,
+        weights,
+        state,
+        checks.mask("token_mask", token_mask, steps, "[*batch, length]"),
+        checks.mask("reset", reset, steps, "[*batch, length]", "Pass `reset != 0`."),
+        output_dim=weights.shape[2] - fixed,
+        return_state=checks.flag("return_state", return_state),
+    )
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _self_referential_attention(
+    call: SelfReferential, backend: str | None
+) -> Array | tuple[Array, Array]:
+    dtype = sum_dtype(call.x.dtype)
+    inputs = RecurrenceInputs(
+        call.x,
+        jnp.broadcast_to(call.weights.astype(dtype), (*call.x.shape[:-3], *call.weights.shape)),
+        None if call.state is None else call.state.astype(dtype),
+    )
+    y, state = _backends.self_referential_attention(
+        inputs,
+        RecurrenceData(call.token_mask, call.reset),
+        RecurrenceSpec(call.output_dim),
+        backend,
+    )
+    return (y, state) if call.return_state else y

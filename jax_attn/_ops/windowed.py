@@ -1,0 +1,254 @@
+"""Windowed attention, as in Longformer."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from jax_attn._backends import Backend, selection
+from jax_attn._backends.operands import UNBOUNDED, Axis
+from jax_attn._ops import checks
+from jax_attn._ops.attention import STATIC, Attention, check_attention, run_local_attention
+
+Window = int | tuple[int | None, int | None] | None
+
+
+def windowed_attention(
+    query: Float[ArrayLike, "*batch queries heads head_dim"],
+    key: Float[ArrayLike, "*batch keys kv_heads head_dim"],
+    value: Float[ArrayLike, "*batch keys kv_heads value_dim"],
+    window: Window,
+    *,
+    dilation: int | Sequence[int] = 1,
+    is_causal: bool = False,
+    segment_ids: Int[ArrayLike, "*batch keys"] | None = None,
+    global_mask: Bool[ArrayLike, "*batch keys"] | None = None,
+    global_qkv: tuple[ArrayLike, ArrayLike, ArrayLike] | None = None,
+    query_offset: Int[ArrayLike, "*#batch"] | None = None,
+    token_mask: Bool[ArrayLike, "*batch keys"] | None = None,
+    relative_bias: Float[ArrayLike, "heads span"] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    additional_keys: Float[ArrayLike, "*batch m kv_heads head_dim"] | None = None,
+    additional_values: Float[ArrayLike, "*batch m kv_heads value_dim"] | None = None,
+    additional_mask: Bool[ArrayLike, "*batch m"] | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: Array | None = None,
+    return_lse: bool = False,
+    backend: Backend | None = None,
+) -> Any:
+    """Attention to a sliding window of a sequence, and to global tokens.
+
+    Query `i` sees the keys `i + dilation * c` for `-left <= c <= right` that exist, as in
+    Longformer (Beltagy, Peters and Cohan, 2020). Here any length works without padding, and the
+    number of global tokens may change from call to call without recompiling.
+
+        window=1        window=(2, 0)   window=1, token 0 global
+        1 1 0 0 0       1 0 0 0 0       1 1 1 1 1
+        1 1 1 0 0       1 1 0 0 0       1 1 1 0 0
+        0 1 1 1 0       1 1 1 0 0       1 1 1 1 0
+        0 0 1 1 1       0 1 1 1 0       1 0 1 1 1
+        0 0 0 1 1       0 0 1 1 1       1 0 0 1 1
+
+    A score is `scale * q @ k`, then soft-capped, then plus the bias.
+
+    Args:
+        query: There may be fewer queries than keys, but not more.
+        key: Query head `h` uses head `h // (heads // kv_heads)`.
+        value: May have a `head_dim` of its own.
+        window: `w` for `(w, w)`, or `(left, right)`. None leaves a side, or both, unbounded.
+        dilation: The step between keys, for all heads or for each.
+        is_causal: Hides every key after the query, global ones included.
+        segment_ids: Hides every key with another id, global ones included.
+        global_mask: True for tokens that every query sees, and that see every token.
+        global_qkv: The query, key and value that global queries use instead of the first three.
+        query_offset: The first query's position among the keys. By default the queries are the
+            last positions. A query takes the masks and ids of its position.
+        token_mask: True for real tokens. Nobody sees the others, whatever they hold, and their
+            outputs and gradients are 0.
+        relative_bias: `[heads, left + right + 1]`, indexed by `c + left`. Pairs with a global
+            token get none.
+        scale: `head_dim ** -0.5` by default.
+        softcap: Turns a score `s` into `softcap * tanh(s / softcap)`.
+        additional_keys: Seen by every real query, in the same softmax, with no bias.
+        additional_values: Their values.
+        additional_mask: True for the real ones among them.
+        dropout_rate: The share of probabilities to drop.
+        dropout_rng: The key for dropout. Every back end drops the same entries.
+        return_lse: Also return each query's log-sum-exp, `[*batch, queries, heads]`.
+        backend: None chooses by device. A named one runs or raises.
+
+    Returns:
+        `[*batch, queries, heads, value_dim]` in `query`'s dtype, or `(out, lse)`.
+    """
+    selection.check_name(backend)
+    call = check_windowed(
+        query,
+        key,
+        value,
+        window,
+        dilation=dilation,
+        is_causal=is_causal,
+        segment_ids=segment_ids,
+        global_mask=global_mask,
+        global_qkv=global_qkv,
+        query_offset=query_offset,
+        token_mask=token_mask,
+        relative_bias=relative_bias,
+        scale=scale,
+        softcap=softcap,
+        additional_keys=additional_keys,
+        additional_values=additional_values,
+        additional_mask=additional_mask,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        return_lse=return_lse,
+    )
+    return _windowed_attention(call, backend)
+
+
+@dataclasses.dataclass(frozen=True)
+class WindowPattern:
+    left: int | None
+    right: int | None
+    dilations: tuple[int, ...]  # by head
+    is_causal: bool
+
+    def bias_shape(self) -> tuple[int, int]:
+        if self.left is None or self.right is None:
+            raise ValueError(
+                "relative_bias needs a window that is bounded on both sides, got "
+                f"window={(self.left, self.right)}."
+            )
+        return len(self.dilations), self.left + self.right + 1
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Windowed:
+    """Checked arguments."""
+
+    attention: Attention
+    segment_ids: Array | None
+    global_mask: Array | None
+    global_qkv: tuple[Array, ...] | None
+    query_offset: Array | None
+    pattern: WindowPattern = dataclasses.field(metadata=STATIC)
+
+
+def check_pattern(window: Any, dilation: Any, is_causal: Any, heads: int) -> WindowPattern:
+    def reach(name: str, value: object) -> int | None:
+        return None if value is None else checks.integer(name, value, minimum=0)
+
+    left, right = checks.one_or_each("window", window, 2, "side", reach)
+    dilations = checks.one_or_each("dilation", dilation, heads, "head", checks.positive)
+    return WindowPattern(left, right, dilations, checks.flag("is_causal", is_causal))
+
+
+def _check_segment_ids(segment_ids: Any, shape: checks.Shape) -> Array | None:
+    if segment_ids is None:
+        return None
+    ids = checks.shaped(
+        "segment_ids", checks.integers("segment_ids", segment_ids), shape, "[*batch, keys]"
+    )
+    if ids.dtype.itemsize > 4 and ids.size != 0:
+        # A cast could make two ids equal, and their ranks cannot be.
+        xp = np if isinstance(ids, np.ndarray) else jnp
+        ids = xp.searchsorted(xp.sort(ids.ravel()), ids)
+    return jnp.asarray(ids.astype(np.int32))
+
+
+def _check_global_qkv(global_qkv: Any, call: Attention) -> tuple[Array, ...]:
+    if not isinstance(global_qkv, tuple | list) or len(global_qkv) != 3:
+        raise TypeError(
+            f"global_qkv must be a tuple of query, key and value, got {global_qkv!r:.60}."
+        )
+    checked = []
+    for i, role in enumerate(("query", "key", "value")):
+        name, like = f"global_qkv[{i}]", getattr(call, role)
+        array = checks.floats_like(name, global_qkv[i], like)
+        checked.append(checks.shaped(name, array, like.shape, f"{role}.shape"))
+    return tuple(checked)
+
+
+def _check_query_offset(query_offset: Any, call: Attention) -> Array:
+    offset = checks.integers("query_offset", query_offset)
+    if offset.shape not in ((), call.batch):
+        raise ValueError(
+            f"query_offset must be a scalar or have shape [*batch] = {call.batch}, "
+            f"got {offset.shape}."
+        )
+    # A traced offset cannot be refused: queries that it puts outside the keys are padding.
+    latest = call.keys[0] - call.queries[0]
+    known = isinstance(offset, np.ndarray) and isinstance(latest, int)
+    if known and np.any((offset < 0) | (offset > latest)):
+        raise ValueError(
+            f"query_offset must be from 0 to keys - queries = {latest}, got {query_offset}."
+        )
+    return checks.positions("query_offset", offset)
+
+
+def check_windowed(
+    query: Any,
+    key: Any,
+    value: Any,
+    window: Any,
+    *,
+    dilation: Any = 1,
+    is_causal: Any = False,
+    segment_ids: Any = None,
+    global_mask: Any = None,
+    global_qkv: Any = None,
+    query_offset: Any = None,
+    **common: Any,
+) -> Windowed:
+    call = check_attention(query, key, value, 1, **common)
+    if call.queries != call.keys and call.queries[0] > call.keys[0]:
+        raise ValueError(
+            f"there must not be more queries than keys, got query {call.query.shape} and key "
+            f"{call.key.shape}. Pass keys from another sequence as additional_keys."
+        )
+    pattern = check_pattern(window, dilation, is_causal, call.heads)
+    if call.relative_bias is not None:
+        layout = "[heads, left + right + 1]"
+        checks.shaped("relative_bias", call.relative_bias, pattern.bias_shape(), layout)
+    if global_qkv is not None and global_mask is None:
+        raise ValueError("global_qkv needs global_mask, to say which queries use it.")
+    tokens = (*call.batch, *call.keys)
+    remedy = "Pass `mask != 0` for 0/1 flags, or `mask == 2` for Longformer's 0/1/2."
+    return Windowed(
+        call,
+        _check_segment_ids(segment_ids, tokens),
+        checks.mask("global_mask", global_mask, tokens, "[*batch, keys]", remedy),
+        None if global_qkv is None else _check_global_qkv(global_qkv, call),
+        None if query_offset is None else _check_query_offset(query_offset, call),
+        pattern,
+    )
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _windowed_attention(call: Windowed, backend: str | None) -> Array | tuple[Array, Array]:
+    attention, pattern = call.attention, call.pattern
+    before, after = (
+        UNBOUNDED - 1 if reach is None else min(reach, UNBOUNDED - 1)
+        for reach in (pattern.left, pattern.right)
+    )
+    offset = call.query_offset
+    if offset is None:
+        offset = jnp.asarray(attention.keys[0] - attention.queries[0])
+    return run_local_attention(
+        attention,
+        [Axis(before, after, bias_center=before, causal=pattern.is_causal)],
+        [[dilation] for dilation in pattern.dilations],
+        backend,
+        query_origin=offset[..., None],
+        segment_ids=call.segment_ids,
+        global_mask=call.global_mask,
+        global_qkv=call.global_qkv,
+    )

@@ -1,0 +1,128 @@
+"""Attention over a dense matrix of scores, for one example."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jax_attn import _dropout
+from jax_attn._backends.operands import Scoring, sum_dtype
+from jax_attn._ops.attention import Attention
+
+
+class Pairs(NamedTuple):
+    visible: Bool[Array, "heads queries keys"]
+    bias: Float[Array, "heads queries keys"]
+    dropout: Float[Array, "heads queries keys"]  # what multiplies each probability
+
+
+def softmax(scores: Array, pairs: Pairs, scoring: Scoring) -> tuple[Array, Array]:
+    """From dot products to probabilities and their log-sum-exp."""
+    scores = scoring.scale * scores
+    if scoring.softcap is not None:
+        scores = scoring.softcap * jnp.tanh(scores / scoring.softcap)
+    scores = jnp.where(pairs.visible, scores + pairs.bias, -jnp.inf)
+    empty = (scores == -jnp.inf).all(-1, keepdims=True)
+    scores = jnp.where(empty, 0, scores)
+    return (
+        jnp.where(empty, 0, jax.nn.softmax(scores)),
+        jnp.where(empty[..., 0], -jnp.inf, jax.nn.logsumexp(scores, axis=-1)),
+    )
+
+
+def attend(q: Array, k: Array, v: Array, pairs: Pairs, scoring: Scoring) -> tuple[Array, Array]:
+    """Every array starts with the heads."""
+    probabilities, lse = softmax(jnp.matmul(q, k.mT, precision="highest"), pairs, scoring)
+    return jnp.matmul(probabilities * pairs.dropout, v, precision="highest"), lse
+
+
+class Example(NamedTuple):
+    """What both attentions have, with the token axes flattened."""
+
+    qkv: Sequence[Array]
+    token_mask: Array
+    additional_keys: Array
+    additional_values: Array
+    additional_mask: Array
+    dropout_seeds: Array | None
+
+
+def attend_example(
+    example: Example,
+    scoring: Scoring,
+    visible: Bool[Array, "#heads queries keys"],
+    bias: Float[Array, "#heads queries keys"] | float,
+    real_queries: Bool[Array, " queries"],
+    query_at: Int[Array, "3 queries"],
+    key_at: Int[Array, "3 keys"],
+) -> tuple[Array, Array]:
+    """Adds the masks, the additional keys and dropout to an operation's own pattern."""
+    q, k, v = example.qkv
+    heads, extra = q.shape[1], len(example.additional_keys)
+    dtype = sum_dtype(q.dtype)
+
+    def with_additional(x: Any, filler: Any) -> Array:
+        x = jnp.broadcast_to(x, (heads, len(q), len(k)))
+        return jnp.pad(x, [(0, 0), (0, 0), (0, extra)], constant_values=filler)
+
+    def by_head(x: Array, real: Array) -> Array:
+        x = jnp.where(real[:, None, None], x, 0).astype(dtype)
+        return jnp.repeat(x, heads // x.shape[1], axis=1).swapaxes(0, 1)
+
+    real_keys = jnp.concatenate([example.token_mask, example.additional_mask])
+    visible = with_additional(visible, True) & real_queries[:, None] & real_keys
+    dropout = jnp.ones(visible.shape, dtype)
+    if example.dropout_seeds is not None:
+        plane = jnp.full(extra, _dropout.ADDITIONAL_PLANE)
+        key_at = jnp.hstack([key_at, jnp.stack([plane, jnp.zeros_like(plane), jnp.arange(extra)])])
+        rows = _dropout.token_codes(example.dropout_seeds[:, 0], list(query_at)).T
+        columns = _dropout.token_codes(example.dropout_seeds[:, 1], list(key_at)).T
+        kept = _dropout.is_kept(rows[:, :, None], columns[:, None, :], scoring.dropout_rate)
+        dropout = kept.astype(dtype) / (1 - scoring.dropout_rate)
+
+    out, lse = attend(
+        by_head(q, real_queries),
+        by_head(jnp.concatenate([k, example.additional_keys]), real_keys),
+        by_head(jnp.concatenate([v, example.additional_values]), real_keys),
+        Pairs(visible, with_additional(jnp.asarray(bias, dtype), 0), dropout),
+        scoring,
+    )
+    return jnp.where(real_queries[:, None, None], out.swapaxes(0, 1), 0), lse.T
+
+
+def for_each_example(
+    function: Callable[..., tuple[Array, Array]], call: Attention, *others: Any
+) -> Array | tuple[Array, Array]:
+    """Calls `function(example, *others)`, where `others` start with the batch axes."""
+    batch, keys = call.batch, math.prod(call.keys)
+    q, k, v = (
+        x.reshape(*batch, math.prod(tokens), *x.shape[-2:])
+        for x, tokens in [
+            (call.query, call.queries),
+            (call.key, call.keys),
+            (call.value, call.keys),
+        ]
+    )
+    extra_keys = k[..., :0, :, :] if call.additional_keys is None else call.additional_keys
+    extra_values = v[..., :0, :, :] if call.additional_values is None else call.additional_values
+
+    def or_all(mask: Array | None, size: int) -> Array:
+        return jnp.ones((*batch, size), bool) if mask is None else mask.reshape(*batch, size)
+
+    example = Example(
+        (q, k, v),
+        or_all(call.token_mask, keys),
+        extra_keys,
+        extra_values,
+        or_all(call.additional_mask, extra_keys.shape[-3]),
+        call.dropout_seeds(),
+    )
+    for _ in batch:
+        function = jax.vmap(function)
+    out, lse = function(example, *others)
+    rows = call.query.shape[:-1]
+    out = out.reshape(*rows, v.shape[-1]).astype(q.dtype)
+    return (out, lse.reshape(rows)) if call.return_lse else out

@@ -1,0 +1,58 @@
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_attn._backends.operands import sum_dtype
+from jax_attn._ops.neighborhood import check_neighborhood
+from jax_attn.reference._dense import Example, attend_example, for_each_example
+
+
+def _sees(i: Array, j: Array, n: Array, k: int, s: int, d: int, causal: bool) -> Array:
+    """Whether query `i` sees key `j` along an axis of length `n`."""
+    r, p = i % d, i // d
+    m = (n - r + d - 1) // d
+    f = p - p % s
+    if causal:
+        lo, hi = jnp.maximum(jnp.minimum(f + s, m) - k, 0), p + 1
+    else:
+        lo = jnp.maximum(jnp.minimum(f + s // 2 - k // 2, m - k), 0)
+        hi = jnp.minimum(lo + k, m)
+    return (j % d == r) & (lo <= j // d) & (j // d < hi)
+
+
+def neighborhood_attention(
+    query: Any, key: Any, value: Any, kernel_size: Any, **options: Any
+) -> Any:
+    """`jax_attn.neighborhood_attention` with a dense mask."""
+    call = check_neighborhood(query, key, value, kernel_size, **options)
+    attention, pattern = call.attention, call.pattern
+    grid = attention.keys
+    at = jnp.indices((1,) * (3 - len(grid)) + grid).reshape(3, math.prod(grid))
+
+    def one_example(example: Example, sizes: Array) -> tuple[Array, Array]:
+        real, visible, entry = example.token_mask, jnp.array(True), []
+        for axis, j in enumerate(at[-len(grid) :]):
+            i = j[:, None]
+            # Any value past the axis's length acts like any other.
+            k, s, d = (
+                min(values[axis], grid[axis] + 1)
+                for values in (pattern.kernel_size, pattern.stride, pattern.dilation)
+            )
+            real &= j < sizes[axis]
+            visible &= _sees(i, j, sizes[axis], k, s, d, pattern.is_causal[axis])
+            if attention.relative_bias is not None:
+                entry.append((j - i) // d + pattern.kernel_size[axis] - 1)
+
+        bias: Any = 0.0
+        if attention.relative_bias is not None:
+            table = attention.relative_bias.astype(sum_dtype(attention.query.dtype))
+            bias = jnp.where(visible, table[:, *entry], 0)
+        example = example._replace(token_mask=real)
+        return attend_example(example, attention.scoring, visible, bias, real, at, at)
+
+    sizes = jnp.asarray(grid) if call.sizes is None else call.sizes
+    return for_each_example(
+        one_example, attention, jnp.broadcast_to(sizes, (*attention.batch, len(grid)))
+    )
