@@ -1,6 +1,20 @@
 """Windowed, neighborhood and self-referential attention for JAX."""
 
-from jax_attn import reference
+from jax_attn import linen, reference
+from jax_attn._layers.neighborhood import NeighborhoodAttention
+from jax_attn._layers.self_referential import SelfReferentialAttention
+from jax_attn._layers.windowed import WindowedAttention
 from jax_attn._ops.neighborhood import neighborhood_attention
 from jax_attn._ops.self_referential import self_referential_attention
 from jax_attn._ops.windowed import windowed_attention
+
+__all__ = [
+    "NeighborhoodAttention",
+    "SelfReferentialAttention",
+    "WindowedAttention",
+    "linen",
+    "neighborhood_attention",
+    "reference",
+    "self_referential_attention",
+    "windowed_attention",
+]

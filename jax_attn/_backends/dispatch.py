@@ -70,7 +70,7 @@ class Kernel:
         self, spec: Hashable, backend: str | None, residuals: Any, cotangents: Outputs
     ) -> tuple[Any, None]:
         gradients = self._backward(*residuals, cotangents, spec=spec, backend=backend)
-        return jax.tree.structure(residuals[0]).unflatten(gradients), None
+        return jax.tree.unflatten(jax.tree.structure(residuals[0]), gradients), None
 
     def _portable_forward(
         self, inputs: Any, data: Any, *, spec: Hashable, traced: bool

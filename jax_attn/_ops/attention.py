@@ -1,5 +1,6 @@
 """The arguments that both attentions share, and their way to the local attention kernel."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -143,7 +144,8 @@ def _check_rng(rng: Any, rate: float) -> Array | None:
     if not isinstance(rng, Array | np.ndarray):
         raise TypeError(f"dropout_rng must be a key from jax.random.key, got {rng!r:.60}.")
     if rng.dtype == np.uint32 and rng.ndim == 1:
-        rng = jax.random.wrap_key_data(jnp.asarray(rng))
+        with contextlib.suppress(TypeError):  # of another length: refused below
+            rng = jax.random.wrap_key_data(jnp.asarray(rng))
     if not jnp.issubdtype(rng.dtype, jax.dtypes.prng_key) or rng.ndim != 0:
         raise TypeError(
             f"dropout_rng must be one key from jax.random.key, got {rng.dtype}{list(rng.shape)}."

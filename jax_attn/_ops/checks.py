@@ -64,6 +64,13 @@ def is_sequence(value: object) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str)
 
 
+def hashable(value: Any) -> Any:
+    """An option as plain Python, so that a module can hold it as a static attribute."""
+    if isinstance(value, np.generic | np.ndarray | Array):
+        value = value.tolist()
+    return tuple(map(hashable, value)) if is_sequence(value) else value
+
+
 def one_or_each(
     name: str, value: Any, count: int, unit: str, check: Callable[[str, object], T]
 ) -> tuple[T, ...]:

@@ -40,6 +40,7 @@ def windowed_attention(query: Any, key: Any, value: Any, window: Any, **options:
         is_global = jnp.zeros(keys, bool) if global_mask is None else global_mask
         bias: Any = 0.0
         if attention.relative_bias is not None:
+            assert pattern.left is not None
             heads = jnp.arange(attention.heads)[:, None, None]
             entries = attention.relative_bias.astype(sum_dtype(attention.query.dtype))
             bias = jnp.where(in_window & ~is_global, entries[heads, steps + pattern.left], 0)

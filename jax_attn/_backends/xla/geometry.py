@@ -11,7 +11,7 @@ from jax_attn._backends.xla.loops import ceil_div
 
 
 def key_ranks(rule: Axis, rank: Array, members: Array) -> tuple[Array, Array]:
-    """The first rank that the query of `rank` sees in a group of `members`, and one past the last."""
+    """The half-open interval of ranks that the query of `rank` sees in a group of `members`."""
     if not rule.shifts:
         after = rule.span - rule.before
         return jnp.maximum(rank - rule.before, 0), jnp.minimum(rank + after, members)

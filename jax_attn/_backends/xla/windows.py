@@ -23,8 +23,8 @@ def _tile_axes(spec: LocalSpec, dilation: Grid, queries: Grid, keys: Grid) -> li
     """Tiles of about 64 queries make good matrix products and halos that waste little."""
     long_axes = sum(size > step for size, step in zip(queries, dilation, strict=True))
     return [
-        TiledAxis(rule, *sizes, {2: 8, 3: 4}.get(long_axes, min(max(rule.span // 4, 32), 128)))
-        for rule, *sizes in zip(spec.axes, dilation, queries, keys, strict=True)
+        TiledAxis(rule, d, q, k, {2: 8, 3: 4}.get(long_axes, min(max(rule.span // 4, 32), 128)))
+        for rule, d, q, k in zip(spec.axes, dilation, queries, keys, strict=True)
     ]
 
 
@@ -104,7 +104,8 @@ def attend_in_windows(
 
     # Dilation shapes the tiles, so the heads that share one run together.
     sharing = queries.vectors.shape[1] // keys.vectors.shape[1]
-    parts, order = [], []
+    parts: list[Partial] = []
+    order: list[int] = []
     for dilation, axes in tilings.items():
         heads = np.array([h for h, d in enumerate(spec.dilations) if d == dilation])
         their_queries = queries._replace(

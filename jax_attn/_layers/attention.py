@@ -1,0 +1,183 @@
+"""What the windowed and the neighborhood layer share."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Dtype, Initializer
+from jax import Array
+
+from jax_attn._backends import Backend, selection
+from jax_attn._layers.inputs import head_width, without_padding
+from jax_attn._ops import checks
+from jax_attn._ops.attention import check_scoring
+
+DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
+
+
+class Parameters(NamedTuple):
+    projections: Mapping[str, Callable[[Array], Array]]
+    relative_bias: Array | None
+    dropout_rng: Array | None  # None turns dropout off
+
+
+class AttentionMixin:
+    num_heads: int
+    qkv_features: int | None
+    num_kv_heads: int | None
+    use_relative_bias: bool
+    scale: float | None
+    softcap: float | None
+    dropout_rate: float
+    deterministic: bool | None
+    backend: Backend | None
+
+    def _bias_shape(self) -> tuple[int, ...] | None:
+        """Checks the layer's pattern too."""
+        raise NotImplementedError
+
+    def _projection_shapes(self, in_features: int) -> dict[str, tuple[int, int]]:
+        """Checks the shared options, and gives each input projection's heads and head_dim."""
+        selection.check_name(self.backend)
+        if self.qkv_features is None:
+            head_dim = head_width("in_features", in_features, self.num_heads)
+        else:
+            head_dim = head_width("qkv_features", self.qkv_features, self.num_heads)
+        check_scoring(self.scale, self.softcap, self.dropout_rate, head_dim)
+        kv_heads = self.num_heads if self.num_kv_heads is None else self.num_kv_heads
+        if self.num_heads % checks.positive("num_kv_heads", kv_heads) != 0:
+            raise ValueError(
+                f"num_kv_heads must divide num_heads={self.num_heads}, got {self.num_kv_heads}."
+            )
+        shared = (kv_heads, head_dim)
+        return {"query": (self.num_heads, head_dim), "key": shared, "value": shared}
+
+    def _drops(self, deterministic: bool | None) -> bool:
+        if self.dropout_rate == 0:
+            return False
+        deterministic = self.deterministic if deterministic is None else deterministic
+        if deterministic is None:
+            raise ValueError(
+                f"dropout_rate={self.dropout_rate} needs deterministic to be True or False. Pass "
+                "it to the layer or to the call or, in NNX, call .train() or .eval()."
+            )
+        return not checks.flag("deterministic", deterministic)
+
+    def _attend(
+        self,
+        operation: Callable[..., Array],
+        parameters: Parameters,
+        x: Array,
+        real: Array | None,
+        context: Any,
+        context_mask: Any,
+        token_axes: int,
+    ) -> Array:
+        """`operation` is bound to the layer's pattern and masks, and `x` has zeros for padding."""
+        project = parameters.projections
+        query = project["query"](x)
+        additional = {}
+        if context is not None:
+            context = checks.floats("context", context)
+            tokens = (*x.shape[: -1 - token_axes], context.shape[-2] if context.ndim > 1 else 1)
+            checks.shaped("context", context, (*tokens, x.shape[-1]), "[*batch, m, in_features]")
+            context_mask = checks.mask("context_mask", context_mask, tokens, "[*batch, m]")
+            context = without_padding(context, context_mask)
+            additional = {
+                "additional_keys": project["key"](context).astype(query.dtype),
+                "additional_values": project["value"](context).astype(query.dtype),
+                "additional_mask": context_mask,
+            }
+        elif context_mask is not None:
+            raise ValueError("context_mask needs context.")
+
+        out = operation(
+            query,
+            project["key"](x),
+            project["value"](x),
+            relative_bias=parameters.relative_bias,
+            scale=self.scale,
+            softcap=self.softcap,
+            dropout_rate=0.0 if parameters.dropout_rng is None else self.dropout_rate,
+            dropout_rng=parameters.dropout_rng,
+            backend=self.backend,
+            **additional,
+        )
+        return without_padding(project["out"](out), real)
+
+
+class NnxAttention(AttentionMixin, nnx.Module):
+    """A subclass sets its pattern's attributes before it calls this constructor."""
+
+    def __init__(
+        self,
+        num_heads: int,
+        in_features: int,
+        *,
+        qkv_features: int | None,
+        num_kv_heads: int | None,
+        use_bias: bool,
+        use_relative_bias: bool,
+        scale: float | None,
+        softcap: float | None,
+        dropout_rate: float,
+        deterministic: bool | None,
+        dtype: Dtype | None,
+        param_dtype: Dtype,
+        kernel_init: Initializer,
+        backend: Backend | None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.num_heads = num_heads
+        self.in_features = checks.positive("in_features", in_features)
+        self.qkv_features = qkv_features
+        self.num_kv_heads = num_kv_heads
+        self.use_relative_bias = checks.flag("use_relative_bias", use_relative_bias)
+        self.scale = None if scale is None else checks.number("scale", scale)
+        self.softcap = None if softcap is None else checks.number("softcap", softcap)
+        self.dropout_rate = checks.number("dropout_rate", dropout_rate)
+        self.deterministic = deterministic
+        self.backend = backend
+
+        shapes, bias_shape = self._projection_shapes(in_features), self._bias_shape()
+        options: dict[str, Any] = {
+            "use_bias": checks.flag("use_bias", use_bias),
+            "dtype": dtype,
+            "param_dtype": param_dtype,
+            "kernel_init": kernel_init,
+            "rngs": rngs,
+        }
+        for name, shape in shapes.items():
+            setattr(self, name, nnx.LinearGeneral(in_features, shape, **options))
+        self.out = nnx.LinearGeneral(shapes["query"], in_features, axis=(-2, -1), **options)
+        self.relative_bias = nnx.data(
+            None if bias_shape is None else nnx.Param(jnp.zeros(bias_shape, param_dtype))
+        )
+        self.rngs = nnx.data(rngs.dropout.fork() if dropout_rate > 0 else None)
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """Used by `nnx.view`.
+
+        Args:
+            deterministic: True turns dropout off.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def _parameters(
+        self, deterministic: bool | None, rngs: nnx.Rngs | nnx.RngStream | None
+    ) -> Parameters:
+        dropout_rng = None
+        if self._drops(deterministic):
+            stream = rngs.dropout if isinstance(rngs, nnx.Rngs) else rngs
+            stream = self.rngs if stream is None else stream
+            if stream is None:
+                raise ValueError("a layer built without dropout needs rngs in the call to use it.")
+            dropout_rng = stream()
+        names = [*self._projection_shapes(self.in_features), "out"]
+        return Parameters(
+            {name: getattr(self, name) for name in names},
+            None if self.relative_bias is None else self.relative_bias[...],
+            dropout_rng,
+        )

@@ -1,0 +1,154 @@
+"""The layers as Linen modules, with the same parameter trees as in NNX."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from flax.typing import Dtype, Initializer
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_attn._backends import Backend
+from jax_attn._layers.attention import DEFAULT_KERNEL_INIT, AttentionMixin, Parameters
+from jax_attn._layers.inputs import check_input
+from jax_attn._layers.neighborhood import NeighborhoodMixin
+from jax_attn._layers.self_referential import SelfReferentialMixin
+from jax_attn._layers.windowed import WindowedMixin
+from jax_attn._ops import checks
+from jax_attn._ops.windowed import Window
+
+
+class _Layer(nn.Module):
+    num_heads: int
+
+
+class _Projecting(_Layer, kw_only=True):
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+    kernel_init: Initializer = DEFAULT_KERNEL_INIT
+    backend: Backend | None = None
+
+    @nn.nowrap
+    def _in_features(self, x: Array, axis: int = -1) -> int:
+        """From the parameters once there are any, so that a wrong input gets the layer's error."""
+        if not self.has_variable("params", "out"):
+            return x.shape[axis]
+        return nn.meta.unbox(self.get_variable("params", "out"))["kernel"].shape[-1]
+
+    @nn.nowrap
+    def _linear(self, name: str, features: Any, use_bias: bool) -> nn.DenseGeneral:
+        return nn.DenseGeneral(
+            features,
+            axis=(-2, -1) if name == "out" else -1,
+            use_bias=use_bias,
+            dtype=self.dtype,
+            param_dtype=self.param_dtype,
+            kernel_init=self.kernel_init,
+            name=name,
+        )
+
+
+class _Attention(_Projecting, AttentionMixin, kw_only=True):
+    qkv_features: int | None = None
+    num_kv_heads: int | None = None
+    use_bias: bool = True
+    use_relative_bias: bool = False
+    scale: float | None = None
+    softcap: float | None = None
+    dropout_rate: float = 0.0
+    deterministic: bool | None = None
+
+    @nn.nowrap
+    def _parameters(self, in_features: int, deterministic: bool | None) -> Parameters:
+        use_bias = checks.flag("use_bias", self.use_bias)
+        checks.flag("use_relative_bias", self.use_relative_bias)
+        shapes, bias_shape = self._projection_shapes(in_features), self._bias_shape()
+        projections = {name: self._linear(name, shape, use_bias) for name, shape in shapes.items()}
+        if self.is_initializing():
+            # Global projections get their parameters even if this call has no global tokens.
+            for projection in projections.values():
+                projection(jnp.zeros(in_features))
+        bias = None
+        if bias_shape is not None:
+            bias = self.param("relative_bias", nn.initializers.zeros, bias_shape, self.param_dtype)
+        return Parameters(
+            {**projections, "out": self._linear("out", in_features, use_bias)},
+            bias,
+            self.make_rng("dropout") if self._drops(deterministic) else None,
+        )
+
+
+class WindowedAttention(_Attention, WindowedMixin, kw_only=True):
+    """`jax_attn.WindowedAttention` for Linen. Dropout draws from the `"dropout"` stream."""
+
+    window: Window
+    dilation: int | Sequence[int] = 1
+    is_causal: bool = False
+    global_projections: bool = False
+
+    @nn.compact
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        token_mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        global_mask: ArrayLike | None = None,
+        context: ArrayLike | None = None,
+        context_mask: ArrayLike | None = None,
+        deterministic: bool | None = None,
+    ) -> Array:
+        features = self._in_features(check_input(x, token_axes=1))
+        parameters = self._parameters(features, deterministic)
+        return self._forward(
+            parameters, features, x, token_mask, segment_ids, global_mask, context, context_mask
+        )
+
+
+class NeighborhoodAttention(_Attention, NeighborhoodMixin, kw_only=True):
+    """`jax_attn.NeighborhoodAttention` for Linen. Dropout draws from the `"dropout"` stream."""
+
+    kernel_size: tuple[int, ...]
+    stride: int | Sequence[int] = 1
+    dilation: int | Sequence[int] = 1
+    is_causal: bool | Sequence[bool] = False
+    channels_first: bool = False
+
+    @nn.compact
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        token_mask: ArrayLike | None = None,
+        sizes: ArrayLike | None = None,
+        context: ArrayLike | None = None,
+        context_mask: ArrayLike | None = None,
+        deterministic: bool | None = None,
+    ) -> Array:
+        axis = self._feature_axis()
+        features = self._in_features(check_input(x, len(self.kernel_size)), axis)
+        parameters = self._parameters(features, deterministic)
+        return self._forward(parameters, features, x, token_mask, sizes, context, context_mask)
+
+
+class SelfReferentialAttention(_Projecting, SelfReferentialMixin, kw_only=True):
+    """`jax_attn.SelfReferentialAttention` for Linen."""
+
+    input_softmax: bool = False
+    beta_init: float = -1.0
+
+    @nn.compact
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        state: ArrayLike | None = None,
+        token_mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+        return_state: bool = False,
+    ) -> Any:
+        features = self._in_features(check_input(x, token_axes=1))
+        weights = self.param("weights", self._initial_weights, features)
+        out = self._linear("out", features, use_bias=False)
+        return self._forward(weights, out, x, state, token_mask, reset, return_state)

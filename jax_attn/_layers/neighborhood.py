@@ -1,0 +1,170 @@
+"""The neighborhood attention layer."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Dtype, Initializer
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from jax_attn._backends import Backend
+from jax_attn._layers.attention import DEFAULT_KERNEL_INIT, AttentionMixin, NnxAttention, Parameters
+from jax_attn._layers.inputs import check_input, without_padding
+from jax_attn._ops import checks
+from jax_attn._ops.attention import check_token_mask
+from jax_attn._ops.neighborhood import (
+    NeighborhoodPattern,
+    check_pattern,
+    check_sizes,
+    neighborhood_attention,
+)
+
+
+class NeighborhoodMixin(AttentionMixin):
+    kernel_size: tuple[int, ...]
+    stride: int | Sequence[int]
+    dilation: int | Sequence[int]
+    is_causal: bool | Sequence[bool]
+    channels_first: bool
+
+    def _pattern(self) -> NeighborhoodPattern:
+        return check_pattern(self.kernel_size, self.stride, self.dilation, self.is_causal)
+
+    def _bias_shape(self) -> tuple[int, ...] | None:
+        shape = self._pattern().bias_shape(self.num_heads)
+        return shape if self.use_relative_bias else None
+
+    def _feature_axis(self) -> int:
+        first = checks.flag("channels_first", self.channels_first)
+        return -1 - len(self._pattern().kernel_size) if first else -1
+
+    def _check_features(self, x: Array, in_features: int) -> None:
+        if x.shape[self._feature_axis()] == in_features:
+            return
+        features = f"in_features={in_features}"
+        layout = f"{features}, *tokens" if self.channels_first else f"*tokens, {features}"
+        message = f"x must be [*batch, {layout}], got shape {x.shape}."
+        if self.channels_first and x.shape[-1] == in_features:
+            message += " It looks channels-last: build the layer with channels_first=False."
+        elif x.shape[-1 - len(self.kernel_size)] == in_features:
+            message += " It looks channels-first: build the layer with channels_first=True."
+        raise ValueError(message)
+
+    def _forward(
+        self,
+        parameters: Parameters,
+        in_features: int,
+        x: Any,
+        token_mask: Any,
+        sizes: Any,
+        context: Any,
+        context_mask: Any,
+    ) -> Array:
+        axes = len(self.kernel_size)
+        x = check_input(x, axes)
+        self._check_features(x, in_features)
+        x = jnp.moveaxis(x, self._feature_axis(), -1)
+        batch, grid = x.shape[: -1 - axes], x.shape[-1 - axes : -1]
+
+        real = token_mask = check_token_mask(token_mask, x.shape[:-1])
+        sizes = check_sizes(sizes, batch, grid)
+        if sizes is not None:
+            positions = jnp.moveaxis(jnp.indices(grid), 0, -1)
+            inside = (positions < sizes.reshape(*batch, *[1] * axes, axes)).all(-1)
+            real = inside if real is None else real & inside
+
+        operation = functools.partial(
+            neighborhood_attention,
+            kernel_size=self.kernel_size,
+            stride=self.stride,
+            dilation=self.dilation,
+            is_causal=self.is_causal,
+            token_mask=token_mask,
+            sizes=sizes,
+        )
+        x = without_padding(x, real)
+        out = self._attend(operation, parameters, x, real, context, context_mask, axes)
+        return jnp.moveaxis(out, -1, self._feature_axis())
+
+
+class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
+    """`neighborhood_attention` between input and output projections, with no residual or norm.
+
+    Options and parameters are named as in `nnx.MultiHeadAttention`, so its weights load here.
+
+    Args:
+        num_heads: The number of query heads.
+        in_features: The width of the input, and of the output.
+        kernel_size: As in `neighborhood_attention`, like `stride`, `dilation`, `is_causal`,
+            `scale`, `softcap` and `backend`.
+        channels_first: The input and output are `[*batch, in_features, *tokens]`, as in PyTorch.
+            `context` keeps its features last.
+        use_relative_bias: Adds the parameter `relative_bias`, which starts at zero.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        in_features: int,
+        *,
+        kernel_size: tuple[int, ...],
+        stride: int | Sequence[int] = 1,
+        dilation: int | Sequence[int] = 1,
+        is_causal: bool | Sequence[bool] = False,
+        channels_first: bool = False,
+        qkv_features: int | None = None,
+        num_kv_heads: int | None = None,
+        use_bias: bool = True,
+        use_relative_bias: bool = False,
+        scale: float | None = None,
+        softcap: float | None = None,
+        dropout_rate: float = 0.0,
+        deterministic: bool | None = None,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        kernel_init: Initializer = DEFAULT_KERNEL_INIT,
+        backend: Backend | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.kernel_size = checks.hashable(kernel_size)
+        self.stride = checks.hashable(stride)
+        self.dilation = checks.hashable(dilation)
+        self.is_causal = checks.hashable(is_causal)
+        self.channels_first = checks.flag("channels_first", channels_first)
+        super().__init__(
+            num_heads,
+            in_features,
+            qkv_features=qkv_features,
+            num_kv_heads=num_kv_heads,
+            use_bias=use_bias,
+            use_relative_bias=use_relative_bias,
+            scale=scale,
+            softcap=softcap,
+            dropout_rate=dropout_rate,
+            deterministic=deterministic,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            kernel_init=kernel_init,
+            backend=backend,
+            rngs=rngs,
+        )
+
+    def __call__(
+        self,
+        x: Float[ArrayLike, "*batch_and_tokens in_features"],
+        *,
+        token_mask: Bool[ArrayLike, "*batch_and_tokens"] | None = None,
+        sizes: Int[ArrayLike, "*batch axes"] | None = None,
+        context: Float[ArrayLike, "*batch m in_features"] | None = None,
+        context_mask: Bool[ArrayLike, "*batch m"] | None = None,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
+    ) -> Float[Array, "*batch_and_tokens in_features"]:
+        """Every query also sees `context`, through `key` and `value`. Padding gives zeros."""
+        parameters = self._parameters(deterministic, rngs)
+        return self._forward(
+            parameters, self.in_features, x, token_mask, sizes, context, context_mask
+        )

@@ -1,0 +1,121 @@
+"""The self-referential layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Dtype, Initializer
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float
+
+from jax_attn._backends import Backend, selection
+from jax_attn._backends.operands import RATES
+from jax_attn._layers.attention import DEFAULT_KERNEL_INIT
+from jax_attn._layers.inputs import check_sequence, head_width, without_padding
+from jax_attn._ops import checks
+from jax_attn._ops.self_referential import self_referential_attention
+
+
+class SelfReferentialMixin:
+    num_heads: int
+    input_softmax: bool
+    beta_init: float
+    dtype: Dtype | None
+    param_dtype: Dtype
+    backend: Backend | None
+
+    def _initial_weights(self, key: Array, in_features: int) -> Array:
+        dim = head_width("in_features", in_features, self.num_heads)
+        weights = jax.random.normal(key, (self.num_heads, dim, 3 * dim + RATES)) * dim**-0.5
+        weights = weights.at[..., -RATES:].add(checks.number("beta_init", self.beta_init))
+        return weights.astype(self.param_dtype)
+
+    def _forward(
+        self,
+        weights: Array,
+        project_out: Callable[[Array], Array],
+        x: Any,
+        state: Any,
+        token_mask: Any,
+        reset: Any,
+        return_state: bool,
+    ) -> Any:
+        heads, dim, _ = weights.shape
+        x = check_sequence(x, heads * dim)
+        token_mask = checks.mask("token_mask", token_mask, x.shape[:-1], "[*batch, length]")
+        dtype = jnp.result_type(x, weights) if self.dtype is None else self.dtype
+        x = without_padding(x, token_mask).astype(dtype).reshape(*x.shape[:-1], heads, dim)
+        y, state = self_referential_attention(
+            jax.nn.softmax(x) if checks.flag("input_softmax", self.input_softmax) else x,
+            weights,
+            state=state,
+            token_mask=token_mask,
+            reset=reset,
+            return_state=True,
+            backend=self.backend,
+        )
+        out = project_out(y)
+        return (out, state) if checks.flag("return_state", return_state) else out
+
+
+class SelfReferentialAttention(SelfReferentialMixin, nnx.Module):
+    """`self_referential_attention` and an output projection, with no residual or norm.
+
+    As in the original, the input is split into heads with no projection, `out` has no bias, and
+    `weights` starts normal with a standard deviation of `head_dim ** -0.5`.
+
+    Args:
+        num_heads: The number of matrices.
+        in_features: The width of the input, and of the output.
+        input_softmax: Takes a softmax over each head of the input first.
+        beta_init: The mean of the first weights that give the learning rates.
+        dtype: The dtype of activations. The matrix is in float32 at least.
+        kernel_init: Initialises `out`.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        in_features: int,
+        *,
+        input_softmax: bool = False,
+        beta_init: float = -1.0,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        kernel_init: Initializer = DEFAULT_KERNEL_INIT,
+        backend: Backend | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        selection.check_name(backend)
+        self.num_heads = num_heads
+        self.in_features = in_features
+        self.input_softmax = checks.flag("input_softmax", input_softmax)
+        self.beta_init = checks.number("beta_init", beta_init)
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        self.backend = backend
+        self.weights = nnx.Param(self._initial_weights(rngs.params(), in_features))
+        self.out = nnx.LinearGeneral(
+            self.weights.shape[:2],
+            in_features,
+            axis=(-2, -1),
+            use_bias=False,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            kernel_init=kernel_init,
+            rngs=rngs,
+        )
+
+    def __call__(
+        self,
+        x: Float[ArrayLike, "*batch length in_features"],
+        *,
+        state: Float[ArrayLike, "*batch heads dim columns"] | None = None,
+        token_mask: Bool[ArrayLike, "*batch length"] | None = None,
+        reset: Bool[ArrayLike, "*batch length"] | None = None,
+        return_state: bool = False,
+    ) -> Any:
+        """Gives an array like `x` or, with `return_state`, that and the state for the next call."""
+        return self._forward(self.weights[...], self.out, x, state, token_mask, reset, return_state)

@@ -1,0 +1,9 @@
+"""The three layers for Flax Linen. They infer `in_features` and take no `rngs`."""
+
+from jax_attn._layers.linen import (
+    NeighborhoodAttention,
+    SelfReferentialAttention,
+    WindowedAttention,
+)
+
+__all__ = ["NeighborhoodAttention", "SelfReferentialAttention", "WindowedAttention"]
