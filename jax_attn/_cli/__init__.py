@@ -1,0 +1,63 @@
+"""`python -m jax_attn`."""
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
+
+from jax_attn._backends import Backend
+from jax_attn._cli.errors import CommandError
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
+    return int(text)
+
+
+def _require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise CommandError(
+                f'{module} is not installed; run pip install ".[{extra}]" in the jax_attn folder'
+            )
+
+
+def _demo(args: argparse.Namespace) -> None:
+    _require_extra("demo", "optax", "PIL", *([] if args.image else ["matplotlib"]))
+    from jax_attn._cli import demo
+
+    demo.run(args.steps, args.text, args.image, args.backend)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m jax_attn")
+    commands = parser.add_subparsers(dest="command", required=True)
+    summary = "train one small model with each kind of attention"
+    demo = commands.add_parser("demo", help=summary, description=summary)
+    demo.add_argument(
+        "--steps", type=_count, default=600, metavar="N", help="for each model (default: 600)"
+    )
+    demo.add_argument(
+        "--text", type=Path, metavar="FILE", help="text to model (default: Python's manual)"
+    )
+    demo.add_argument(
+        "--image", type=Path, metavar="FILE", help="picture to denoise (default: a photograph)"
+    )
+    demo.add_argument("--backend", choices=get_args(Backend), help="(default: the fastest)")
+    demo.set_defaults(run=_demo)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        args.run(args)
+    except CommandError as error:
+        print(f"jax_attn {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
