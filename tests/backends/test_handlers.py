@@ -1,0 +1,97 @@
+"""The handlers check their own buffers and descriptors, and answer with an XLA error."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.support.backends import NATIVE
+
+ABSENT = np.zeros(0, np.float32)
+AXIS = {"before": 1, "after": 1, "stride": 1, "bias_center": 1, "shifts": False, "causal": False}
+SCORE = {"scale": 1.0, "softcap": 0.0, "dropout_threshold": 0, "dropout_gain": 1.0}
+
+
+def ones(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+X = ones(2, 1, 1, 7, 3, 5)
+FRAMES = np.tile(np.array([[0, 0, 1], [0, 0, 1], [0, 0, 7]], np.int32), (2, 1, 1))
+OPERANDS = {
+    **dict.fromkeys(["query", "key", "value"], X),
+    **dict.fromkeys(["global_query", "global_key", "global_value"], ABSENT),
+    **dict.fromkeys(["additional_keys", "additional_values", "bias"], ABSENT),
+    "frames": FRAMES,
+    **dict.fromkeys(["token_mask", "segment_ids", "global_mask", "additional_mask"], ABSENT),
+    "dropout_seeds": ABSENT,
+    "dilation": ones(2, 3, 3, dtype=np.int32),
+}
+
+
+def local_forward(axis=None, score=None, results=(X, X[..., 0]), **changes):
+    rule = NATIVE.AxisRule(**AXIS | (axis or {})).attributes()
+    outputs = jax.ffi.ffi_call("jax_attn_local_forward", results)(
+        *(x for x in (OPERANDS | changes).values() if x is not None),
+        **dict.fromkeys(["axis0", "axis1", "axis2"], rule),
+        score=NATIVE.ScoreRule(**SCORE | (score or {})).attributes(),
+    )
+    return jax.block_until_ready(outputs)
+
+
+def test_descriptors_are_typed():
+    rule = NATIVE.AxisRule(**AXIS)
+    assert (rule.before, rule.shifts) == (1, False)
+    assert rule.attributes() == AXIS
+    assert {type(value) for value in rule.attributes().values()} == {np.int32, np.bool_}
+    with pytest.raises(TypeError):
+        NATIVE.AxisRule(**AXIS | {"before": 2**31})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"dilation": None}, "expected 16 operands and 2 results, got 15 and 2"),
+        ({"query": ones(7, 3, 5)}, "at least 5 axes"),
+        ({"query": X.astype(np.int32)}, "be float32, bfloat16 or float16, got int32"),
+        ({"key": X[:1]}, r"key must be float32\[2, 1, 1, 7, 3, 5\], got float32\[1, 1,"),
+        ({"key": X.astype(np.float16)}, "key must be float32.*got float16"),
+        ({"value": X[..., :2, :]}, "multiple of kv_heads"),
+        ({"global_query": X}, "must come together"),
+        ({"additional_values": ones(2, 4, 3, 5)}, "additional_values must be empty"),
+        ({"bias": ones(2, 3)}, "bias must have 5 axes"),
+        ({"token_mask": ones(2, 1, 1, 6, dtype=bool)}, "token_mask must be bool"),
+        ({"results": (X[:1], X[..., 0])}, "out must be"),
+        ({"axis": {"before": -1}}, "must not be negative"),
+        ({"axis": {"stride": 0, "shifts": True}}, "stride must be"),
+        ({"score": {"softcap": -1.0}}, "softcap must be"),
+    ],
+)
+def test_local_attention_refuses(changes, message):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        local_forward(**changes)
+
+
+def test_no_frame_or_dilation_leaves_the_buffers():
+    rng = np.random.default_rng(0)
+    extremes = np.array([-(2**31), -9, -1, 0, 1, 2, 5, 7, 2**31 - 9, 2**31 - 1], np.int32)
+    seen = set()
+    for attempt in range(400):
+        frames = FRAMES.copy()
+        frames[:, 2] = rng.choice(extremes, (2, 3))
+        out, _ = local_forward(
+            {"shifts": attempt % 2 == 0, "before": 2**31 - 1, "after": 2**31 - 1},
+            frames=frames,
+            dilation=rng.choice(extremes, (2, 3, 3)),
+            global_mask=rng.random((2, 1, 1, 7)) < 0.2,
+            bias=np.zeros((2, 3, 1, 1, 3), np.float32),
+        )
+        seen |= set(np.round(out, 5).ravel().tolist())
+    assert seen == {0, 1}  # padding, or a mean of ones
+
+
+def test_the_recurrence_refuses_a_matrix_of_another_width():
+    x, weights = ones(7, 3, 5), ones(3, 5, 19)
+    call = jax.ffi.ffi_call("jax_attn_self_referential_forward", (x, weights, ABSENT))
+    rule = NATIVE.RecurrenceRule(output_dim=6, traced=False).attributes()
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"weights must be.*5, 20\]"):
+        jax.block_until_ready(call(x, weights, ABSENT, ABSENT, ABSENT, rule=rule))

@@ -1,0 +1,33 @@
+"""Training needs memory in proportion to the tokens. These programs are compiled, and not run."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_attn
+from tests.support.compiling import quick_jit
+
+CALLS = {
+    "window": lambda x, mask, **kw: jax_attn.windowed_attention(x, x, x, 256, **kw),
+    "no bound": lambda x, mask, **kw: jax_attn.windowed_attention(x, x, x, None, **kw),
+    "global tokens": lambda x, mask, **kw: jax_attn.windowed_attention(
+        x, x, x, 8, global_mask=mask, **kw
+    ),
+    "image": lambda x, mask, **kw: jax_attn.neighborhood_attention(
+        *[x.reshape(-1, 128, 2, 32)] * 3, (7, 7), **kw
+    ),
+    "recurrence": lambda x, mask, **kw: jax_attn.self_referential_attention(
+        x, jnp.ones((2, 32, 100)), reset=mask, **kw
+    ),
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory(call, backend_name):
+    def temporaries(tokens):
+        x = jax.ShapeDtypeStruct((tokens, 2, 32), jnp.float32)
+        mask = jax.ShapeDtypeStruct((tokens,), bool)
+        step = jax.grad(lambda x, mask: jnp.sum(call(x, mask, backend=backend_name) ** 2))
+        return quick_jit(step).lower(x, mask).compile().memory_analysis().temp_size_in_bytes
+
+    assert 0 < temporaries(81920) <= 11 * temporaries(8192)

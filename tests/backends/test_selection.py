@@ -1,0 +1,106 @@
+"""Which back end runs, and what is said when one cannot."""
+
+import functools
+import sys
+
+import jax
+import jaxlib.version
+import numpy as np
+import pytest
+
+import jax_attn
+from jax_attn._backends import extension, selection
+from tests.support import accuracy, cases
+
+X = np.ones((1, 8, 1, 4), np.float32)
+
+
+def attend(backend):
+    return jax.jit(lambda x: jax_attn.windowed_attention(x, x, x, 2, backend=backend))
+
+
+@pytest.fixture
+def fresh(monkeypatch):
+    """As in a new process: nothing loaded, warned of or compiled."""
+    monkeypatch.setattr(extension, "load_cpu", functools.cache(extension.load_cpu.__wrapped__))
+    monkeypatch.setattr(selection, "_warned", set())
+    jax.clear_caches()
+    yield monkeypatch
+    jax.clear_caches()
+
+
+FALLBACK_CASES = [
+    cases.windowed(19, 3, bias=True, dtype="bfloat16"),
+    cases.self_referential(7, 5, state=True),
+]
+
+
+def test_without_the_extension_none_warns_once_and_is_still_right(fresh):
+    fresh.setitem(sys.modules, "jax_attn._cpu", None)
+    with pytest.warns(RuntimeWarning, match="'xla' back end.*did not load.*reinstall") as caught:
+        results = [accuracy.run(case, None) for case in FALLBACK_CASES]
+    assert len(caught) == 1
+    for case, result in zip(FALLBACK_CASES, results, strict=True):
+        accuracy.assert_follows_rule(case, result)
+    with pytest.raises(ValueError, match=r"backend='cpu' cannot run.*did not load"):
+        attend("cpu")(X)
+
+
+def test_handlers_are_not_registered_with_an_older_jaxlib(fresh):
+    fresh.setattr(jaxlib.version, "__version__", "0.9.12")
+    fresh.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: pytest.fail("registered"))
+    with pytest.raises(ValueError, match=r"0\.9\.12 is installed; upgrade jaxlib"):
+        attend("cpu")(X)
+
+
+def lower(backend, platform):
+    program = jax.jit(jax.grad(lambda x: attend(backend)(x).sum()))
+    return program.trace(X).lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_a_tpu_gets_plain_xla_with_no_warning():
+    assert "@jax_attn" in lower(None, "cpu")
+    assert "@jax_attn" not in lower(None, "tpu")
+
+
+@pytest.mark.usefixtures("fresh")
+def test_a_gpu_gets_plain_xla_with_a_warning():
+    with pytest.warns(RuntimeWarning, match="no CUDA kernels"):
+        assert "@jax_attn" not in lower(None, "cuda")
+    with pytest.raises(ValueError, match=r"backend='cuda' cannot run.*no CUDA kernels"):
+        attend("cuda")(X)
+
+
+def test_cpu_is_refused_on_another_platform():
+    with pytest.raises(ValueError, match=r"backend='cpu' cannot run.*compiled for cuda"):
+        lower("cpu", "cuda")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        cases.windowed(19, 3, bias=True, global_mask=0.2, dropout_rate=0.2, dtype="float64"),
+        cases.neighborhood((5, 7), (3, 3), sizes=[[5, 7], [4, 3]], dtype="float64"),
+        cases.self_referential(7, 5, state=True, dtype="float64"),
+    ],
+    ids=lambda case: case.operation,
+)
+def test_float64_runs_on_xla(case):
+    function = getattr(jax_attn, case.operation)
+    with jax.enable_x64(True):
+        got = case.program(function)(*case.arguments)
+        want = case.program(getattr(jax_attn.reference, case.operation))(*case.arguments)
+        with pytest.raises(ValueError, match=r"backend='cpu' cannot run.*not float64"):
+            case.program(function, backend="cpu")(*case.arguments)
+    for name in want:
+        assert got[name].dtype == np.float64
+        np.testing.assert_allclose(got[name], want[name], atol=1e-13, equal_nan=False)
+
+
+def test_float32_still_runs_natively_under_x64():
+    case = cases.windowed(19, 3, queries=5, segments=0.2, dropout_rate=0.2, bias=True)
+    data = {**case.data, "segment_ids": case.data["segment_ids"].astype(np.int64) * 2**32}
+    with jax.enable_x64(True):
+        program = case.program(jax_attn.windowed_attention, backend="cpu")
+        results = jax.device_get(program(case.inputs, data, case.cotangents))
+    accuracy.assert_follows_rule(case, results)

@@ -1,0 +1,104 @@
+"""The one accuracy rule.
+
+In L2 norm against the float64 reference, an output may be off by twice the yardstick's error and a
+gradient by three times, plus four units of rounding for each element. The yardstick is the
+reference in float32, rounding to the inputs' dtype what a fused kernel may round: every matmul
+operand, and the output, from which it also takes `rowsum(dO * O)`.
+"""
+
+import functools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_attn
+from jax_attn.reference import _dense
+
+
+def _rounding_attend(dtype):
+    def rounded(x):
+        # XLA may remove a pair of casts, and keeps this.
+        return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=jnp.finfo(dtype).nmant)
+
+    def forward(q, k, v, pairs, scoring):
+        probabilities, lse = _dense.softmax(q @ k.mT, pairs, scoring)
+        out = rounded(rounded(probabilities * pairs.dropout) @ v)
+        return (out, lse), (q, k, v, pairs, probabilities, out, lse)
+
+    def backward(scoring, saved, cotangents):
+        q, k, v, pairs, probabilities, out, lse = saved
+        d_out, d_lse = cotangents
+        baseline = (d_out * out).sum(-1) - jnp.where(lse == -jnp.inf, 0, d_lse)
+        d_logits = probabilities * (d_out @ v.mT * pairs.dropout - baseline[..., None])
+        d_scores = d_logits
+        if scoring.softcap is not None:
+            d_scores *= 1 - jnp.tanh(scoring.scale * (q @ k.mT) / scoring.softcap) ** 2
+        d_scores = rounded(d_scores) * scoring.scale
+        d_v = rounded(probabilities * pairs.dropout).mT @ d_out
+        return d_scores @ k, d_scores.mT @ q, d_v, _dense.Pairs(None, d_logits, None)
+
+    attend = jax.custom_vjp(lambda *args: forward(*args)[0], nondiff_argnums=(4,))
+    attend.defvjp(forward, backward)
+    return attend
+
+
+def _run_reference(case, dtype):
+    inputs, cotangents = jax.tree.map(lambda x: x.astype(dtype), (case.inputs, case.cotangents))
+    program = case.program(getattr(jax_attn.reference, case.operation))
+    return jax.device_get(program(inputs, case.data, cotangents))
+
+
+@functools.lru_cache(maxsize=4)
+def exact(case):
+    with jax.enable_x64(True):
+        return _run_reference(case, np.float64)
+
+
+@functools.lru_cache(maxsize=4)
+def _yardstick(case):
+    with mock.patch.object(_dense, "attend", _rounding_attend(case.dtype)):
+        return _run_reference(case, np.float32)
+
+
+@functools.lru_cache(maxsize=2)
+def _program(case, backend):
+    return case.program(getattr(jax_attn, case.operation), backend=backend)
+
+
+def run(case, backend):
+    return jax.device_get(_program(case, backend)(*case.arguments))
+
+
+def assert_follows_rule(case, results):
+    assert results.keys() == exact(case).keys()
+    assert results["output"].dtype == case.dtype
+    for name, got in results.items():
+        want, peer = exact(case)[name], _yardstick(case)[name].astype(got.dtype)
+        assert got.shape == want.shape, name
+        empty = want == -np.inf  # the log-sum-exp of a query that sees nothing
+        np.testing.assert_array_equal(got == -np.inf, empty, err_msg=name)
+        got, want, peer = (x[~empty].astype(np.float64) for x in (got, want, peer))
+
+        # Inputs are of order 1. Larger results round at their own scale.
+        scale = max(np.sqrt(want.size), np.linalg.norm(want))
+        rounding = 4 * float(jnp.finfo(results[name].dtype).eps) / 2 * scale
+        factor = 3 if name.startswith("gradient") else 2
+        error = np.linalg.norm(got - want)
+        assert error <= factor * np.linalg.norm(peer - want) + rounding, name
+
+
+def assert_padding_is_zero(case, results):
+    """Padding is wherever the case put NaN."""
+    padded = {"output": case.cotangents[0]}
+    for path, x in jax.tree.leaves_with_path(case.inputs):
+        padded[f"gradient of {jax.tree_util.keystr(path)}"] = x
+    for name, x in padded.items():
+        assert not results[name][np.isnan(x)].any(), name
+
+
+def check(case, backend):
+    results = run(case, backend)
+    assert_follows_rule(case, results)
+    assert_padding_is_zero(case, results)
