@@ -1,0 +1,52 @@
+"""Each workload on both back ends and in plain JAX, as a share of a matmul's FLOP/s."""
+
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from benchmarks import timing
+from benchmarks.workloads import TRAINING_FLOPS, WORKLOADS
+
+COLUMNS = [
+    "Workload",
+    "Pass",
+    "cpu, ms",
+    "xla, ms",
+    "Plain JAX, ms",
+    "Matmul, GFLOP/s",
+    "cpu's share",
+]
+
+
+def check_agreement(name: str, got: object, want: object) -> None:
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        error = np.linalg.norm(a - b) / np.linalg.norm(b)
+        if not error < 1e-4:
+            raise SystemExit(f"{name} differs from the cpu back end by {error:.1e}")
+
+
+def rows(rounds: int) -> Iterator[list[str]]:
+    matmul = timing.matmul()
+    for name, make in WORKLOADS.items():
+        workload = make()
+        rivals = {
+            "cpu": workload.on("cpu"),
+            "xla": workload.on("xla"),
+            "peer": workload.make_peer(),
+        }
+        for mode, build in timing.MODES.items():
+            programs = {rival: build(f, workload.inputs) for rival, f in rivals.items()}
+            for rival in ("xla", "peer"):
+                check_agreement(f"{name} on {rival}", programs[rival](), programs["cpu"]())
+            times = timing.race({"matmul": matmul, **programs}, rounds)
+            peak = timing.MATMUL_FLOPS / times["matmul"].median
+            flops = workload.flops * (TRAINING_FLOPS if mode == "training" else 1)
+            share = flops / times["cpu"].median / peak
+            yield [
+                name,
+                mode,
+                *(str(times[r]) for r in rivals),
+                f"{peak / 1e9:.0f}",
+                f"{share:.0%}",
+            ]
