@@ -23,15 +23,9 @@ class KeyRows {
   float* data() const { return rows_.data(); }
 
   void load(const Visibility& keys, Element element, const void* buffer) {
-    constexpr int64_t kAhead = 8;
-    float* rows = rows_.reserve(keys.size() * stride_);
-    for (int64_t j = 0; j < keys.size(); ++j) {
-      if (j + kAhead < keys.size() && keys.row(j + kAhead) != Visibility::kHidden) {
-        prefetch_row(element, buffer, keys.row(j + kAhead) * dim_, dim_);
-      }
-      if (keys.row(j) == Visibility::kHidden) continue;
-      load_row(element, buffer, keys.row(j) * dim_, dim_, rows + j * stride_);
-    }
+    rows_.reserve(keys.size() * stride_);
+    for_each_row(keys, element, buffer,
+                 [&](float* row, int64_t offset) { load_row(element, buffer, offset, dim_, row); });
   }
 
   void clear(const Visibility& keys) {
@@ -39,17 +33,27 @@ class KeyRows {
   }
 
   void add_to(const Visibility& keys, float* buffer) const {
-    constexpr int64_t kAhead = 8;
-    for (int64_t j = 0; j < keys.size(); ++j) {
-      if (j + kAhead < keys.size() && keys.row(j + kAhead) != Visibility::kHidden) {
-        prefetch_row(Element::kFloat32, buffer, keys.row(j + kAhead) * dim_, dim_);
-      }
-      if (keys.row(j) == Visibility::kHidden) continue;
-      add_row(data() + j * stride_, dim_, buffer + keys.row(j) * dim_);
-    }
+    for_each_row(keys, Element::kFloat32, buffer,
+                 [&](float* row, int64_t offset) { add_row(row, dim_, buffer + offset); });
   }
 
  private:
+  // Calls visit(row here, offset in the buffer) for each key that is not hidden.
+  template <class Visit>
+  void for_each_row(const Visibility& keys, Element element, const void* buffer,
+                    Visit visit) const {
+    constexpr int64_t kBytesAhead = 4096;
+    const int64_t ahead = ceil_div(kBytesAhead, dim_ * element_bytes(element));
+    for (int64_t j = -ahead; j < keys.size(); ++j) {
+      if (j + ahead < keys.size() && keys.row(j + ahead) != Visibility::kHidden) {
+        prefetch_row(element, buffer, keys.row(j + ahead) * dim_, dim_);
+      }
+      if (j >= 0 && keys.row(j) != Visibility::kHidden) {
+        visit(data() + j * stride_, keys.row(j) * dim_);
+      }
+    }
+  }
+
   int64_t dim_, stride_;
   Scratch rows_;
 };

@@ -45,8 +45,11 @@ __attribute__((noinline)) inline void dot_keys(Keys keys, const KeyRows& rows, c
   const int64_t stride = rows.stride();
   product<2>(
       keys.count, lanes, rows.dim(),
-      [=](int64_t j, int64_t d) { return (data + keys[j].index * stride)[d]; }, columns,
-      [=](int64_t j, int64_t lane, Floats x) { store(scores + j * lanes + lane, x); });
+      [=](int64_t j) {
+        return
+            [=, first = &keys[j]](int r, int64_t d) { return data[first[r].index * stride + d]; };
+      },
+      columns, [=](int64_t j, int64_t lane, Floats x) { store(scores + j * lanes + lane, x); });
 }
 
 // columns[:, lane] = decay[lane] * columns[:, lane] + sum over j of weights[j, lane] *
@@ -57,7 +60,11 @@ __attribute__((noinline)) inline void sum_keys(Keys keys, const KeyRows& rows, c
   const int64_t stride = rows.stride();
   product<2>(
       rows.dim(), lanes, keys.count,
-      [=](int64_t d, int64_t j) { return (data + keys[j].index * stride)[d]; }, weights,
+      [=](int64_t d) {
+        return
+            [=, first = data + d](int r, int64_t j) { return (first + keys[j].index * stride)[r]; };
+      },
+      weights,
       [=](int64_t d, int64_t lane, Floats x) {
         float* sum = columns + d * lanes + lane;
         store(sum, load(sum) * load(decay + lane) + x);
@@ -72,7 +79,12 @@ __attribute__((noinline)) void sum_lanes_into(Keys keys, const float* weights,
   const int64_t stride = rows.stride();
   product(
       keys.count, padded(rows.dim()), kLanes,
-      [=](int64_t j, int64_t lane) { return weights[j * kLanes + lane]; }, lane_rows,
+      [=](int64_t j) {
+        return [first = weights + j * kLanes](int r, int64_t lane) {
+          return first[r * kLanes + lane];
+        };
+      },
+      lane_rows,
       [=](int64_t j, int64_t d, Floats x) { add_to(data + keys[j].index * stride + d, x); });
 }
 

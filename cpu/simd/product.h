@@ -7,15 +7,16 @@
 
 namespace jax_attn::cpu::JAX_ATTN_ISA {
 
-// Computes sum over k < depth of left(r, k) * right[k * stride + c] for a block of rows r and
+// Computes sum over k < depth of left[r, k] * right[k * stride + c] for a block of rows r and
 // columns c, and passes each vector of sums to emit(r, c, sums).
 //
 // The left factor is only ever broadcast, so it can be read in place, from any rows and in either
-// orientation.
+// orientation: left(first row) gives a function of (row within the block, k).
 template <int kRows, int kVectors, class Left, class Emit>
 JAX_ATTN_INLINE void product_block(int64_t row, int64_t column, int64_t depth, const Left& left,
                                    const float* right, int64_t stride, const Emit& emit) {
   Floats sums[kRows][kVectors] = {};
+  const auto block = left(row);
   right += column;
   for (int64_t k = 0; k < depth; ++k, right += stride) {
     Floats factors[kVectors];
@@ -23,7 +24,7 @@ JAX_ATTN_INLINE void product_block(int64_t row, int64_t column, int64_t depth, c
     for (int v = 0; v < kVectors; ++v) factors[v] = load(right + v * kWidth);
     JAX_ATTN_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const float scalar = left(row + r, k);
+      const float scalar = block(r, k);
       JAX_ATTN_UNROLL
       for (int v = 0; v < kVectors; ++v) sums[r][v] += scalar * factors[v];
     }

@@ -128,6 +128,7 @@ JAX_ATTN_INLINE void prefetch_row(Element element, const void* buffer, int64_t o
   const int64_t bytes = element_bytes(element);
   const char* row = static_cast<const char*>(buffer) + offset * bytes;
   for (int64_t at = 0; at < size * bytes; at += 64) __builtin_prefetch(row + at);
+  asm volatile("");  // GCC deletes calls to a function that does nothing but prefetch
 }
 
 }  // namespace jax_attn::cpu::JAX_ATTN_ISA

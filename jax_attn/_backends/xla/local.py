@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -18,6 +19,8 @@ def local_attention(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tu
     out, lse = results.local_attention(inputs, spec, traced=False)
     if inputs.query.size == 0:
         return jnp.zeros_like(out), jnp.full_like(lse, -jnp.inf)
+    # Given constant frames, XLA would spend its compile time folding masks as long as the input.
+    data = data._replace(frames=jax.lax.optimization_barrier(data.frames))
     one_example = functools.partial(_attend_example, spec=spec)
     values, logs = over_examples(one_example, data.frames.ndim - 2)(inputs, data)
     return values.reshape(out.shape).astype(out.dtype), logs.reshape(lse.shape)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 # Scores that one step of a loop holds at the least, so that the loop's overhead is small.
-_SMALLEST_STEP = 2**20
+_SMALLEST_STEP = 2**18
 
 
 def ceil_div(a: Any, b: Any) -> Any:
@@ -42,10 +42,10 @@ def map_chunks(
     """Applies `function` to chunks of the first axis, keeping one chunk's scores at a time.
 
     Backwards, every step adds to the gradient of all `shared` elements that `function` closes over.
-    Steps with as many scores as that keep both time and memory linear.
+    Steps whose size follows that number keep both time and memory linear.
     """
     length = len(jax.tree.leaves(items)[0])
-    steps = ceil_div(length, max(max(_SMALLEST_STEP, shared) // scores_per_item, 1))
+    steps = ceil_div(length, max(max(_SMALLEST_STEP, shared // 4) // scores_per_item, 1))
     if steps == 1:
         return function(items)
     return join(
