@@ -36,8 +36,9 @@ def measure(problem: str, backend: str, tokens: int, rounds: int) -> list[str]:
 
 
 def rows(rounds: int) -> Iterator[list[str]]:
-    # XLA does not count a kernel's scratch. The peak of a fresh process does.
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    # XLA does not count a kernel's scratch. The peak of a fresh process does, if it is forked from
+    # a small server: one that is spawned from here would start with this process's peak.
+    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
         for problem, (shortest, _) in PROBLEMS.items():
             for backend in ("cpu", "xla"):
                 for tokens in (shortest, 10 * shortest):
