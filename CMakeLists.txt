@@ -29,7 +29,8 @@ list(GET jaxlib 1 JAXLIB_VERSION)
 
 include_directories("${PROJECT_SOURCE_DIR}")
 include_directories(SYSTEM "${JAXLIB_DIR}/include")
-add_compile_options(-Wall -Wextra)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
 add_subdirectory(common)
 add_subdirectory(cpu)
+add_subdirectory(cuda)

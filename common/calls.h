@@ -16,9 +16,10 @@ using AxisRules = std::array<AxisRule, kAxes>;
 LocalForward read_local_forward(ffi::RemainingArgs operands, ffi::RemainingRets results,
                                 const AxisRules& rules, const ScoreRule& score);
 
-// Operands: the forward's, its results and their cotangents. Results: LocalGradients.
-LocalBackward read_local_backward(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                                  const AxisRules& rules, const ScoreRule& score);
+// Operands: the forward's, its results and their cotangents. Results: the gradients.
+template <class Gradient>
+LocalBackward<Gradient> read_local_backward(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                                            const AxisRules& rules, const ScoreRule& score);
 
 // For both, operands and results follow the order of the struct's pointers.
 SelfReferentialForward read_self_referential_forward(ffi::RemainingArgs operands,

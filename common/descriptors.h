@@ -23,6 +23,13 @@
   FIELD(uint32_t, dropout_threshold) /* random words below it are dropped */ \
   FIELD(float, dropout_gain)         /* multiplies the weights that stay */
 
+// How a GPU chooses its kernels and tiles. The host cannot read the dilation operand there.
+#define JAX_ATTN_FIELDS_LaunchRule(FIELD)                                                \
+  FIELD(int32_t, dilation0) /* the largest on each axis; it steers speed, not results */ \
+  FIELD(int32_t, dilation1)                                                              \
+  FIELD(int32_t, dilation2)                                                              \
+  FIELD(bool, exact_float32) /* TF32 is not accurate enough */
+
 #define JAX_ATTN_FIELDS_RecurrenceRule(FIELD)                   \
   FIELD(int64_t, output_dim) /* the width of the `y` columns */ \
   FIELD(bool, traced)        /* the call writes or reads a trace for the backward pass */
@@ -30,6 +37,7 @@
 #define JAX_ATTN_DESCRIPTORS(DESCRIPTOR) \
   DESCRIPTOR(AxisRule)                   \
   DESCRIPTOR(ScoreRule)                  \
+  DESCRIPTOR(LaunchRule)                 \
   DESCRIPTOR(RecurrenceRule)
 
 namespace jax_attn {

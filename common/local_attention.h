@@ -27,7 +27,6 @@ struct LocalArrays {
 };
 
 using LocalInputs = LocalArrays<const void, const float>;
-using LocalGradients = LocalArrays<float, float>;
 
 struct LocalAttention {
   AxisRule rules[kAxes];
@@ -66,10 +65,13 @@ struct LocalForward {
   LocalResults<void, float> results;
 };
 
+// `Gradient` is float for a kernel that sums into its results, and void for one that writes them
+// once, in the activations' type.
+template <class Gradient>
 struct LocalBackward {
   LocalAttention problem;
   LocalResults<const void, const float> results, cotangents;
-  LocalGradients gradients;
+  LocalArrays<Gradient, float> gradients;
 };
 
 }  // namespace jax_attn

@@ -1,5 +1,6 @@
 #include <cmath>
 #include <initializer_list>
+#include <type_traits>
 
 #include "common/calls.h"
 
@@ -103,18 +104,20 @@ void read_results(Buffers& buffers, const LocalAttention& p, const char* out, co
   results.lse = buffers.take<float>(lse, ffi::F32, grid(p.queries, {p.heads}));
 }
 
-LocalGradients read_gradients(Buffers& buffers, const LocalAttention& p) {
+template <class Gradient>
+LocalArrays<Gradient, float> read_gradients(Buffers& buffers, const LocalAttention& p) {
+  const ffi::DataType type = std::is_void_v<Gradient> ? buffers.activation_type() : ffi::F32;
   const Shape query = grid(p.queries, {p.heads, p.head_dim});
   const Shape key = grid(p.keys, {p.kv_heads, p.head_dim});
   const Shape value = grid(p.keys, {p.kv_heads, p.value_dim});
   const auto gradient_of = [&](const void* input, const char* name, const Shape& shape) {
-    return buffers.take_if<float>(input, name, ffi::F32, shape);
+    return buffers.take_if<Gradient>(input, name, type, shape);
   };
   const LocalInputs& in = p.inputs;
   return {
-      buffers.take<float>("query's gradient", ffi::F32, query),
-      buffers.take<float>("key's gradient", ffi::F32, key),
-      buffers.take<float>("value's gradient", ffi::F32, value),
+      buffers.take<Gradient>("query's gradient", type, query),
+      buffers.take<Gradient>("key's gradient", type, key),
+      buffers.take<Gradient>("value's gradient", type, value),
       gradient_of(in.global_query, "global_query's gradient", query),
       gradient_of(in.global_key, "global_key's gradient", key),
       gradient_of(in.global_value, "global_value's gradient", value),
@@ -122,8 +125,8 @@ LocalGradients read_gradients(Buffers& buffers, const LocalAttention& p) {
                   {p.additional, p.kv_heads, p.head_dim}),
       gradient_of(in.additional_values, "additional_values' gradient",
                   {p.additional, p.kv_heads, p.value_dim}),
-      gradient_of(in.bias, "bias's gradient",
-                  {p.heads, p.bias_shape[0], p.bias_shape[1], p.bias_shape[2]}),
+      buffers.take_if<float>(in.bias, "bias's gradient", ffi::F32,
+                             {p.heads, p.bias_shape[0], p.bias_shape[1], p.bias_shape[2]}),
   };
 }
 
@@ -138,15 +141,21 @@ LocalForward read_local_forward(ffi::RemainingArgs operands, ffi::RemainingRets 
   return call;
 }
 
-LocalBackward read_local_backward(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                                  const AxisRules& rules, const ScoreRule& score) {
+template <class Gradient>
+LocalBackward<Gradient> read_local_backward(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                                            const AxisRules& rules, const ScoreRule& score) {
   Buffers buffers(operands, kOperands + 2 * kResults, results, kDifferentiable, kRank);
-  LocalBackward call{};
+  LocalBackward<Gradient> call{};
   call.problem = read_problem(buffers, rules, score);
   read_results(buffers, call.problem, "out", "lse", call.results);
   read_results(buffers, call.problem, "out's cotangent", "lse's cotangent", call.cotangents);
-  call.gradients = read_gradients(buffers, call.problem);
+  call.gradients = read_gradients<Gradient>(buffers, call.problem);
   return call;
 }
+
+template LocalBackward<float> read_local_backward(ffi::RemainingArgs, ffi::RemainingRets,
+                                                  const AxisRules&, const ScoreRule&);
+template LocalBackward<void> read_local_backward(ffi::RemainingArgs, ffi::RemainingRets,
+                                                 const AxisRules&, const ScoreRule&);
 
 }  // namespace jax_attn

@@ -39,6 +39,23 @@ JAX_ATTN_INLINE Interval key_ranks(const AxisRule& rule, int64_t rank, int64_t m
   return {begin, lesser(begin + span, members)};
 }
 
+// The inverse: the ranks of the queries that see the key of `rank`. Its ends never decrease either.
+JAX_ATTN_INLINE Interval query_ranks(const AxisRule& rule, int64_t rank, int64_t members) {
+  const int64_t span = window_span(rule), stride = rule.stride;
+  if (!rule.shifts) {
+    return intersect({rank + rule.before - span + 1, rank + rule.before + 1}, {0, members});
+  }
+  const auto next_window = [&](int64_t query) {
+    return stride == 1 ? query : round_up(query, stride);
+  };
+  // The windows at either edge stay put for more queries than the others do.
+  const bool in_first = rank < span, in_last = rank >= members - span;
+  const int64_t lead = rule.causal ? span - stride : rule.before - stride / 2;
+  const int64_t end = in_last ? members : lesser(next_window(rank + lead + 1), members);
+  if (rule.causal) return {rank, end};
+  return {in_first ? 0 : greater(next_window(rank + lead + 1 - span), 0), end};
+}
+
 // Where an example's buffers lie along one axis of its whole grid, which spans [0, extent).
 struct AxisFrame {
   int32_t query_origin, key_origin, extent;

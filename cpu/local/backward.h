@@ -11,7 +11,7 @@ namespace jax_attn::cpu::JAX_ATTN_ISA {
 
 class LocalBackwardWorker {
  public:
-  LocalBackwardWorker(const LocalBackward& call, const Plan& plan)
+  LocalBackwardWorker(const LocalBackward<float>& call, const Plan& plan)
       : call_(call),
         p_(call.problem),
         plan_(plan),
@@ -157,7 +157,7 @@ class LocalBackwardWorker {
     }
   }
 
-  const LocalBackward& call_;
+  const LocalBackward<float>& call_;
   const LocalAttention& p_;
   const Plan& plan_;
   Tiles tiles_;
@@ -171,9 +171,9 @@ class LocalBackwardWorker {
   alignas(64) float lse_[kWideTile], baselines_[kWideTile], ones_[kWideTile];
 };
 
-inline void clear_gradients(const LocalBackward& call, const Workers& workers) {
+inline void clear_gradients(const LocalBackward<float>& call, const Workers& workers) {
   const LocalAttention& p = call.problem;
-  const LocalGradients& g = call.gradients;
+  const LocalArrays<float, float>& g = call.gradients;
   const int64_t queries = p.examples * p.query_count() * p.heads;
   const int64_t keys = p.examples * p.key_count() * p.kv_heads;
   const int64_t additional = p.examples * p.additional * p.kv_heads;
@@ -191,7 +191,7 @@ inline void clear_gradients(const LocalBackward& call, const Workers& workers) {
   });
 }
 
-inline void local_backward(const LocalBackward& call, const Workers& workers) {
+inline void local_backward(const LocalBackward<float>& call, const Workers& workers) {
   const LocalAttention& p = call.problem;
   clear_gradients(call, workers);
 

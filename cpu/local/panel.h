@@ -109,7 +109,8 @@ struct PanelGradients {
     std::fill_n(bias.reserve(bias_size), bias_size, 0.0f);
   }
 
-  void add_to(const LocalBackward& call, const Block& block, const PackedPanel& panel) const {
+  void add_to(const LocalBackward<float>& call, const Block& block,
+              const PackedPanel& panel) const {
     const auto [key_buffer, value_buffer] = key_arrays(call.gradients, panel.set);
     keys.add_to(panel.visibility, key_buffer);
     values.add_to(panel.visibility, value_buffer);

@@ -5,15 +5,17 @@ Every other call goes through a forward and a backward primitive under one `jax.
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_attn._backends import cpu, results, selection, xla
+from jax_attn._backends import cpu, cuda, results, selection, xla
+from jax_attn._backends.operands import matmul_precision
 from jax_attn._backends.primitives import Implementation, KernelPrimitive
+from jax_attn._backends.selection import Request
 
 Outputs = tuple[Array, Array]
 
@@ -29,24 +31,24 @@ class Kernel:
         name: str,
         result_types: Callable[..., Sequence[jax.ShapeDtypeStruct]],
         portable: Callable[..., Outputs],
-        cpu_forward: Implementation,
-        cpu_backward: Implementation,
+        forward: Mapping[str, Implementation],
+        backward: Mapping[str, Implementation],
     ) -> None:
         self._result_types = result_types
         self._portable = portable
         self._forward = KernelPrimitive(
             f"{name}_forward",
             lambda inputs, data, **static: result_types(inputs, **static),
-            {"cpu": cpu_forward, "xla": self._portable_forward},
+            {**forward, "xla": self._portable_forward},
         )
         self._backward = KernelPrimitive(
             f"{name}_backward",
             lambda inputs, *others, **static: results.gradients(inputs),
-            {"cpu": cpu_backward, "xla": self._portable_backward},
+            {**backward, "xla": self._portable_backward},
         )
 
-        def primal(inputs: Any, data: Any, spec: Hashable, backend: str | None) -> Outputs:
-            first, second = self._forward(inputs, data, spec=spec, backend=backend, traced=False)
+        def primal(inputs: Any, data: Any, spec: Hashable, request: Request) -> Outputs:
+            first, second = self._forward(inputs, data, spec=spec, request=request, traced=False)
             return first, second
 
         self._differentiable = jax.custom_vjp(primal, nondiff_argnums=(2, 3))
@@ -58,18 +60,19 @@ class Kernel:
             return self._portable(inputs, data, spec)
         if backend is not None:
             selection.require(backend, dtype)
-        return self._differentiable(inputs, data, spec, backend)
+        request = Request(backend, matmul_precision())
+        return self._differentiable(inputs, data, spec, request)
 
     def _forward_rule(
-        self, inputs: Any, data: Any, spec: Hashable, backend: str | None
+        self, inputs: Any, data: Any, spec: Hashable, request: Request
     ) -> tuple[Outputs, Any]:
-        saved = self._forward(inputs, data, spec=spec, backend=backend, traced=True)
+        saved = self._forward(inputs, data, spec=spec, request=request, traced=True)
         return (saved[0], saved[1]), (inputs, data, saved)
 
     def _backward_rule(
-        self, spec: Hashable, backend: str | None, residuals: Any, cotangents: Outputs
+        self, spec: Hashable, request: Request, residuals: Any, cotangents: Outputs
     ) -> tuple[Any, None]:
-        gradients = self._backward(*residuals, cotangents, spec=spec, backend=backend)
+        gradients = self._backward(*residuals, cotangents, spec=spec, request=request)
         return jax.tree.unflatten(jax.tree.structure(residuals[0]), gradients), None
 
     def _portable_forward(
@@ -90,13 +93,13 @@ local_attention = Kernel(
     "local_attention",
     results.local_attention,
     xla.local_attention,
-    cpu.local_forward,
-    cpu.local_backward,
+    {"cpu": cpu.local_forward, "cuda": cuda.local_forward},
+    {"cpu": cpu.local_backward, "cuda": cuda.local_backward},
 )
 self_referential_attention = Kernel(
     "self_referential_attention",
     results.self_referential_attention,
     xla.self_referential_attention,
-    cpu.self_referential_forward,
-    cpu.self_referential_backward,
+    {"cpu": cpu.self_referential_forward},
+    {"cpu": cpu.self_referential_backward},
 )

@@ -8,6 +8,7 @@ mapping or sharding a call only ever changes those. Fields follow the order of a
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int32, UInt32
@@ -23,6 +24,11 @@ UNBOUNDED = 2**30 - 1
 def sum_dtype(dtype: DTypeLike) -> jnp.dtype:
     """The type of sums, statistics and states for activations of `dtype`."""
     return jnp.promote_types(dtype, jnp.float32)
+
+
+def matmul_precision() -> str | None:
+    """What `jax.default_matmul_precision` has set."""
+    return jax.config.values["jax_default_matmul_precision"]
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,17 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jax_attn._backends import selection
+from jax_attn._backends.selection import Request
 
 Implementation = Callable[..., Sequence[jax.Array]]
 
 
 class KernelPrimitive:
-    """`primitive(*trees, backend=..., **static)` gives a list of arrays.
+    """`primitive(*trees, request=..., **static)` gives a list of arrays.
 
     Every operand and result starts with the same batch axes, of which there may be any number.
     `result_types` and the `implementations`, one for each back end, are called with
-    `(*trees, **static)`. The first leaf has the activations' dtype.
+    `(*trees, **static)`. The first tree is the kernel's inputs, and starts with an activation.
     """
 
     def __init__(
@@ -41,16 +42,16 @@ class KernelPrimitive:
             lambda leaves, params: primitive.bind(*leaves, **dict(params)), static_argnums=1
         )
 
-    def __call__(self, *trees: Any, backend: str | None, **static: Hashable) -> list[jax.Array]:
+    def __call__(self, *trees: Any, request: Request, **static: Hashable) -> list[jax.Array]:
         leaves, tree = jax.tree.flatten(trees)
-        return self._primitive.bind(*leaves, tree=tree, backend=backend, **static)
+        return self._primitive.bind(*leaves, tree=tree, request=request, **static)
 
     def _run_eagerly(self, *leaves: jax.Array, **params: Hashable) -> list[jax.Array]:
         with jax.disable_jit(False):
             return self._compiled(leaves, tuple(params.items()))
 
     def _evaluate_abstractly(
-        self, *avals: Any, tree: Any, backend: str | None, **static: Hashable
+        self, *avals: Any, tree: Any, request: Request, **static: Hashable
     ) -> list[Any]:
         results = self._result_types(*tree.unflatten(avals), **static)
         return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
@@ -68,7 +69,9 @@ class KernelPrimitive:
         return results, [0 if mapped else None] * len(results)
 
     def _lower(
-        self, platform: str, *leaves: Any, tree: Any, backend: str | None, **static: Hashable
+        self, platform: str, *leaves: Any, tree: Any, request: Request, **static: Hashable
     ) -> Sequence[jax.Array]:
-        chosen = selection.choose(backend, leaves[0].dtype, platform)
-        return self._implementations[chosen](*tree.unflatten(leaves), **static)
+        trees = tree.unflatten(leaves)
+        chosen = selection.choose(request.backend, leaves[0].dtype, platform, trees[0])
+        with jax.default_matmul_precision(request.precision):
+            return self._implementations[chosen](*trees, **static)

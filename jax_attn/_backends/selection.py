@@ -1,14 +1,22 @@
 """Which back end serves a call, and why another cannot."""
 
 import warnings
-from typing import Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_attn._backends import extension
+from jax_attn._backends import cuda, extension
 
 Backend = Literal["cpu", "cuda", "xla"]
+
+
+class Request(NamedTuple):
+    """What the caller asked for. Lowering, and the backward pass, may come after its context."""
+
+    backend: str | None
+    precision: str | None  # of `jax.default_matmul_precision`
+
 
 _warned: set[str] = set()
 
@@ -25,19 +33,26 @@ def has_kernels_for(dtype: DTypeLike) -> bool:
     return jnp.dtype(dtype) != jnp.float64
 
 
-def obstacle(backend: str, dtype: DTypeLike) -> str | None:
-    """Why a native back end cannot serve `dtype` on its own platform, if it cannot."""
+def _load(backend: str) -> extension.Loaded:
+    return extension.load_cuda() if backend == "cuda" else extension.load_cpu()
+
+
+def obstacle(backend: str, dtype: DTypeLike, inputs: Any = None) -> str | None:
+    """Why a native back end cannot serve a call on its own platform, if it cannot."""
     if not has_kernels_for(dtype):
         return f"its kernels take float32, bfloat16 and float16, not {jnp.dtype(dtype)}"
-    if backend == "cuda":
-        return "this version of jax_attn has no CUDA kernels"
-    return extension.load_cpu().failure
+    reason = _load(backend).failure
+    if reason is None and backend == "cuda":
+        reason = cuda.device_obstacle(dtype) or (inputs and cuda.shape_obstacle(inputs))
+    return reason
 
 
-def require(backend: str, dtype: DTypeLike, platform: str | None = None) -> None:
-    """Raises unless a native back end can run. The platform is known only when lowering."""
-    reason = obstacle(backend, dtype)
-    if reason is None and platform not in (None, backend):
+def require(
+    backend: str, dtype: DTypeLike, platform: str | None = None, inputs: Any = None
+) -> None:
+    """Raises unless a native back end can run. Platform and shapes are final only when lowering."""
+    reason = obstacle(backend, dtype, inputs)
+    if reason is None and platform not in (None, _load(backend).platform):
         reason = f"the program is being compiled for {platform}"
     if reason is not None:
         raise ValueError(
@@ -46,16 +61,16 @@ def require(backend: str, dtype: DTypeLike, platform: str | None = None) -> None
         )
 
 
-def choose(backend: str | None, dtype: DTypeLike, platform: str) -> str:
+def choose(backend: str | None, dtype: DTypeLike, platform: str, inputs: Any = None) -> str:
     """The back end that runs on `platform`. Native back ends are named after their platforms."""
     if backend == "xla":
         return backend
     if backend is not None:
-        require(backend, dtype, platform)
+        require(backend, dtype, platform, inputs)
         return backend
     if platform not in ("cpu", "cuda") or not has_kernels_for(dtype):
         return "xla"
-    reason = obstacle(platform, dtype)
+    reason = obstacle(platform, dtype, inputs)
     if reason is None:
         return platform
     if reason not in _warned:

@@ -1,0 +1,24 @@
+# Builds jax_attn._cuda, if the environment and the machine call for it. See docs/cuda.md.
+include(settings.cmake)
+if(NOT BUILDS_CUDA)
+  return()
+endif()
+
+enable_language(CUDA)
+find_package(Threads REQUIRED)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+# The module then imports with no CUDA installed, and cannot clash with JAX's own runtime.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+
+pybind11_add_module(_cuda
+  local/instances/tf32.cu local/instances/bfloat16.cu local/instances/float16.cu
+  local/instances/tf32x3.cu local/bias_sum.cu local/global_list.cu
+  local/launcher.cc local/limits.cc local/passes.cc local/tiling.cc local/workspace.cc
+  probe.cu device.cc handlers.cc module.cc)
+target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_libraries(_cuda PRIVATE common Threads::Threads)
+target_link_options(_cuda PRIVATE "LINKER:--exclude-libs,ALL")
+target_compile_definitions(_cuda PRIVATE JAX_ATTN_JAXLIB_VERSION="${JAXLIB_VERSION}"
+                                         JAX_ATTN_CUDA_ARCHS="${ARCHITECTURE_NAMES}")
+install(TARGETS _cuda LIBRARY DESTINATION jax_attn)

@@ -1,0 +1,72 @@
+#include "cuda/device.h"
+
+#include <stdexcept>
+#include <string>
+
+#include "cuda/probe.h"
+
+namespace jax_attn::cuda {
+namespace {
+
+int attribute(cudaDeviceAttr which) {
+  int device, value;
+  check(cudaGetDevice(&device), "finding the device");
+  check(cudaDeviceGetAttribute(&value, which, device), "reading the device's limits");
+  return value;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the thread's next caller would find it
+  throw std::runtime_error(std::string(action) + " failed: " + cudaGetErrorString(status));
+}
+
+int code_architecture() {
+  const std::string own = std::to_string(10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                                         attribute(cudaDevAttrComputeCapabilityMinor));
+  cudaFuncAttributes attributes;
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, probe_kernel());
+  if (status == cudaSuccess) return attributes.ptxVersion;
+  cudaGetLastError();
+  throw std::runtime_error("the CUDA kernels were built for " JAX_ATTN_CUDA_ARCHS
+                           " and do not load on this sm_" +
+                           own + " GPU (" + cudaGetErrorString(status) +
+                           "); reinstall jax_attn with JAX_ATTN_CUDA_ARCHS=" + own);
+}
+
+Device::Device(cudaStream_t stream)
+    : stream_(stream),
+      multiprocessors_(attribute(cudaDevAttrMultiProcessorCount)),
+      block_shared_(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)),
+      reserved_shared_(attribute(cudaDevAttrReservedSharedMemoryPerBlock)),
+      multiprocessor_shared_(attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)) {}
+
+int Device::resident_blocks(int shared_bytes) const {
+  if (shared_bytes > block_shared_) return 0;
+  return multiprocessor_shared_ / (shared_bytes + reserved_shared_);
+}
+
+void Device::clear(void* memory, int64_t bytes) const {
+  if (bytes > 0) check(cudaMemsetAsync(memory, 0, bytes, stream_), "clearing a buffer");
+}
+
+cudaLaunchConfig_t Device::configure(const void* kernel, int64_t blocks, int threads,
+                                     int shared_bytes) const {
+  // The permission is for one kernel on one device. Always asking for the most keeps concurrent
+  // calls from lowering it under each other.
+  constexpr int kAllowedUnasked = 48 * 1024;
+  if (shared_bytes > kAllowedUnasked) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, block_shared_),
+          "reserving shared memory");
+  }
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.blockDim = dim3(threads);
+  config.dynamicSmemBytes = shared_bytes;
+  config.stream = stream_;
+  return config;
+}
+
+}  // namespace jax_attn::cuda

@@ -1,0 +1,53 @@
+// The device and stream of one call. Nothing here outlives the call, allocates or waits.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace jax_attn::cuda {
+
+// Throws std::runtime_error with CUDA's own words, unless `status` is success.
+void check(cudaError_t status, const char* action);
+
+// The architecture, as in "sm_90", for which the code that the current device runs was compiled.
+// Throws if the build has none for it, and says how to get some.
+int code_architecture();
+
+// Scratch memory, which XLA provides as one more result.
+struct Workspace {
+  uint32_t* words;
+  int64_t size;
+};
+
+class Device {
+ public:
+  // XLA has made the stream's device current.
+  explicit Device(cudaStream_t stream);
+
+  int multiprocessors() const { return multiprocessors_; }
+  int most_shared_bytes() const { return block_shared_; }
+
+  // How many blocks with so much shared memory fit on a multiprocessor. It may be none.
+  int resident_blocks(int shared_bytes) const;
+
+  void clear(void* memory, int64_t bytes) const;
+
+  template <class Call>
+  void launch(void (*kernel)(Call), int64_t blocks, int threads, int shared_bytes,
+              const Call& call) const {
+    if (blocks == 0) return;
+    const cudaLaunchConfig_t config =
+        configure(reinterpret_cast<const void*>(kernel), blocks, threads, shared_bytes);
+    check(cudaLaunchKernelEx(&config, kernel, call), "launching a kernel");
+  }
+
+ private:
+  cudaLaunchConfig_t configure(const void* kernel, int64_t blocks, int threads,
+                               int shared_bytes) const;
+
+  cudaStream_t stream_;
+  int multiprocessors_, block_shared_, reserved_shared_, multiprocessor_shared_;
+};
+
+}  // namespace jax_attn::cuda

@@ -1,0 +1,8 @@
+// The XLA custom-call targets of the CUDA back end. Their buffers are those of common/calls.h,
+// with a workspace as an extra first result.
+#pragma once
+
+#include "xla/ffi/api/ffi.h"
+
+XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_attn_cuda_local_forward);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_attn_cuda_local_backward);

@@ -1,0 +1,42 @@
+// The tile sizes of each kernel. A kernel's speed and its fit on a chip both follow from these.
+#pragma once
+
+#include "common/base.h"
+
+namespace jax_attn::cuda {
+
+enum class Role { kForward, kQueryGradient, kKeyGradient };
+
+enum class Variant {
+  kPlain,    // windows alone, with a positive scale
+  kWide,     // the same with 32 rows to a warp, which halves the reads of shared memory
+  kGeneral,  // every feature, in tiles that fit every chip
+};
+
+struct Blocking {
+  int rows, columns;
+  int bands;   // of 16 rows, for each warp
+  int shares;  // warps that divide a band's results between them
+
+  JAX_ATTN_INLINE constexpr int warps() const { return rows / (16 * bands) * shares; }
+};
+
+JAX_ATTN_INLINE constexpr Blocking blocking(Role role, Variant variant, int dim, int bytes) {
+  const int row_bytes = dim * bytes;
+  if (variant == Variant::kWide) return {128, 64, 2, 1};
+
+  // The gradients of a key and a value of 256 elements would fill a thread's registers.
+  const int shares = role == Role::kKeyGradient && dim == 256 ? 2 : 1;
+  if (variant == Variant::kGeneral) {
+    const int columns = row_bytes <= 256 ? 32 : 16;
+    if (role == Role::kForward)
+      return {row_bytes <= 512 ? 64 : 32, row_bytes <= 128 ? 64 : columns, 1, 1};
+    return {row_bytes <= 256 ? 64 : 16384 / row_bytes, columns, 1, shares};
+  }
+
+  const int widest = role == Role::kForward ? 128 : 256;
+  const int columns = row_bytes <= widest ? 64 : row_bytes <= 512 ? 32 : 16;
+  return {role != Role::kForward && row_bytes > 512 ? 32 : 64, columns, 1, shares};
+}
+
+}  // namespace jax_attn::cuda

@@ -1,0 +1,75 @@
+// What the general kernels do to a tile of scores. Each feature is one branch for the whole tile.
+#pragma once
+
+#include "cuda/local/rows.cuh"
+
+namespace jax_attn::cuda {
+
+constexpr float kLog2E = 1.4426950408889634f;
+
+template <class C>
+class Features {
+ public:
+  using Pairs = typename C::Pairs;
+  using Columns = ColumnTraits<C::kColumns>;
+
+  JAX_ATTN_DEVICE Features(const Pass& pass, const Head& head, const Rows<C>& rows)
+      : problem_(pass.problem), head_(head), row_(rows.traits) {}
+
+  JAX_ATTN_DEVICE bool has_softcap() const { return problem_.score.softcap != 0; }
+  JAX_ATTN_DEVICE bool has_dropout() const { return problem_.dropout_seeds; }
+
+  // `slopes(derivative, r, j)` is told the derivative of each capped score.
+  template <class Slopes>
+  JAX_ATTN_DEVICE void cap(Pairs& scores, Slopes slopes) const {
+    const float limit = problem_.score.softcap, inverse = 1 / limit;
+    scores.for_each([&](float& score, int r, int j) {
+      // tanh.approx has 11 bits, and the cap would multiply its error.
+      const float squashed = tanhf(score * inverse);
+      score = __fmul_rn(limit, squashed);
+      slopes(1 - squashed * squashed, r, j);
+    });
+  }
+
+  // Only pairs in a window have a bias. A hidden pair's index may be anything.
+  JAX_ATTN_DEVICE void add_bias(Pairs& scores, const TokenSet& leg, const Columns& columns) const {
+    if (!problem_.inputs.bias || leg.layout != Layout::kWindow) return;
+    const uint32_t count = static_cast<uint32_t>(problem_.bias_count());
+    const float* table = problem_.inputs.bias + int64_t{head_.number} * count;
+    uint32_t labels[Pairs::kRows];
+    unrolled<Pairs::kRows>([&](int r) { labels[r] = Rows<C>::of_row(r, row_.bias_label); });
+    scores.for_each([&](float& score, int r, int j) {
+      score += table[min(labels[r] + columns.bias_labels[Pairs::column(j)], count - 1)];
+    });
+  }
+
+  // Calls `body(is_kept, r, j)` for each pair.
+  template <class Body>
+  JAX_ATTN_DEVICE void draw_dropout(const Columns& columns, Body body) const {
+    uint32_t codes[Pairs::kRows];
+    unrolled<Pairs::kRows>([&](int r) { codes[r] = Rows<C>::of_row(r, row_.dropout_code); });
+    unrolled<Pairs::kWidth>([&](int j) {
+      const uint32_t code = columns.dropout_codes[Pairs::column(j)];
+      unrolled<Pairs::kRows>(
+          [&](int r) { body(is_kept(codes[r], code, problem_.score.dropout_threshold), r, j); });
+    });
+  }
+
+  // Weights that stay are multiplied by this once they are summed, so that they round as before.
+  JAX_ATTN_DEVICE float dropout_gain() const {
+    return C::kGeneral && has_dropout() ? problem_.score.dropout_gain : 1;
+  }
+
+ private:
+  const LocalAttention& problem_;
+  const Head& head_;
+  const Traits row_;
+};
+
+// Never fused with what follows, so that every kernel rounds a score alike.
+template <class Pairs>
+JAX_ATTN_DEVICE void multiply(Pairs& scores, float scale) {
+  scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, scale); });
+}
+
+}  // namespace jax_attn::cuda

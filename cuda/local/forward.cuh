@@ -1,0 +1,46 @@
+// The forward pass.
+#pragma once
+
+#include "cuda/local/softmax.cuh"
+#include "cuda/local/walk.cuh"
+
+namespace jax_attn::cuda {
+
+template <class C>
+JAX_ATTN_DEVICE void attend(const Pass& pass, Shared<C>& shared) {
+  const Rows<C> queries(pass, shared);
+  const Features<C> features(pass, shared.item.head, queries);
+  const float scale = pass.problem.score.scale;
+  // The plain kernels leave the scale to the softmax, where it costs nothing.
+  Softmax<C> softmax(C::kGeneral ? 1 : scale, shared.softmax);
+  typename C::Sums out;
+
+  walk(pass, shared, queries, [&](const TokenSet& keys, Stage<C>& stage, TileMask<C> mask) {
+    if (mask.is_empty()) return;
+    auto scores = dot_products<typename C::Math, C::kBands, false>(shared.rows[0], C::first_row(),
+                                                                   stage.tiles[0]);
+    if constexpr (C::kGeneral) {
+      multiply(scores, scale);
+      if (features.has_softcap()) features.cap(scores, [](float, int, int) {});
+      features.add_bias(scores, keys, stage.traits);
+    }
+    mask.hide(scores, queries.traits);
+    softmax.update(scores, out);
+    if constexpr (C::kGeneral) {
+      if (features.has_dropout()) {
+        features.draw_dropout(stage.traits, [&](bool is_kept, int r, int j) {
+          if (!is_kept) scores(r, j) = 0;
+        });
+      }
+    }
+    out.add(scores, stage.tiles[1], 0, pass.problem.value_dim);
+  });
+
+  unrolled<C::Pairs::kRows>([&](int r) {
+    const auto [normaliser, lse] = softmax.finish(r);
+    queries.store_lse(r, lse);
+    queries.store(r, 1, out, normaliser * features.dropout_gain());
+  });
+}
+
+}  // namespace jax_attn::cuda

@@ -1,0 +1,60 @@
+// The kernels of local attention, as host code sees them.
+#pragma once
+
+#include "cuda/local/blocking.h"
+#include "cuda/local/pass.h"
+
+namespace jax_attn::cuda {
+
+struct TiledKernel {
+  void (*entry)(Pass);  // null for a variant that does not exist
+  Blocking blocking;
+  int fixed_bytes, stage_bytes;
+
+  int threads() const { return 32 * blocking.warps(); }
+  int shared_bytes(int stages) const { return fixed_bytes + stages * stage_bytes; }
+};
+
+// Of the kernels that have no tiles. They stride over their work, so any number of blocks will do.
+constexpr int kFlatThreads = 256;
+
+struct StatisticsCall {
+  LocalResults<const void, const float> results, cotangents;
+  QueryStatistics* statistics;
+  int64_t count, value_dim;
+};
+
+// What is compiled for each arithmetic.
+struct KernelSet {
+  int architecture;  // the oldest that can run them
+  TiledKernel (*tiled)(Role role, Variant variant, int64_t dim);
+  void (*statistics)(StatisticsCall);
+  void (*merge)(Pass);  // `blocks_per_head` blocks for each example and head of the results
+};
+
+struct Float16;
+struct BFloat16;
+struct Tf32;
+struct Tf32x3;
+
+template <class Math>
+KernelSet kernel_set();
+
+struct ListingCall {
+  LocalAttention problem;
+  Scratch scratch;
+};
+
+// One block of kListingThreads for each example, with a word of shared memory for each warp.
+constexpr int kListingThreads = 512;
+extern void (*const list_global_tokens)(ListingCall);
+
+struct BiasSumCall {
+  const float* copies;  // [tables, copy_count, entries]
+  float* gradient;      // [tables, entries]
+  int64_t tables, copy_count, entries;
+};
+
+extern void (*const sum_bias_copies)(BiasSumCall);
+
+}  // namespace jax_attn::cuda

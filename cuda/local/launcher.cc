@@ -1,0 +1,161 @@
+#include "cuda/local/launcher.h"
+
+#include <algorithm>
+#include <cmath>
+#include <stdexcept>
+#include <string>
+
+namespace jax_attn::cuda {
+namespace {
+
+// Wide tiles multiply faster, and are worth this many times the pairs.
+constexpr double kWideAllowance = 1.15;
+
+KernelSet kernels_for(Element element, bool is_exact) {
+  const KernelSet kernels = element == Element::kFloat16    ? kernel_set<Float16>()
+                            : element == Element::kBFloat16 ? kernel_set<BFloat16>()
+                            : is_exact                      ? kernel_set<Tf32x3>()
+                                                            : kernel_set<Tf32>();
+  const int architecture = code_architecture();
+  if (architecture < kernels.architecture) {
+    throw std::invalid_argument("this GPU runs kernels built for sm_" +
+                                std::to_string(architecture) + ", which take float16 alone");
+  }
+  return kernels;
+}
+
+bool is_plain(const LocalAttention& p) {
+  return !p.token_mask && !p.segment_ids && !p.global_mask && !p.additional && !p.inputs.bias &&
+         !p.dropout_seeds && p.score.softcap == 0 && p.score.scale > 0 &&
+         std::isnormal(2 * p.score.scale);
+}
+
+// Two blocks of one stage overlap copies and products better than one block of two.
+int stage_count(const TiledKernel& kernel, const Device& device) {
+  const auto blocks = [&](int stages) {
+    return device.resident_blocks(kernel.shared_bytes(stages));
+  };
+  return blocks(2) >= std::min(blocks(1), 2) ? 2 : 1;
+}
+
+}  // namespace
+
+Launcher::Launcher(const LocalAttention& problem, const LaunchRule& rule,
+                   const Workspace& workspace, const Device& device, bool is_backward)
+    : p_(problem),
+      device_(device),
+      dilation_{greater(rule.dilation0, 1), greater(rule.dilation1, 1), greater(rule.dilation2, 1)},
+      kernels_(kernels_for(problem.element, rule.exact_float32)),
+      plan_(problem, problem.global_mask, is_backward),
+      scratch_(plan_.divide(workspace)) {
+  if (!p_.global_mask) return;
+  device_.launch(list_global_tokens, p_.examples, kListingThreads,
+                 kListingThreads / 32 * sizeof(int), {p_, scratch_});
+}
+
+void Launcher::gather_statistics(const LocalBackward<void>& call) const {
+  const int64_t count = p_.examples * p_.query_count() * p_.heads;
+  launch_flat(kernels_.statistics, 4 * count,
+              {call.results, call.cotangents, scratch_.statistics, count, p_.value_dim});
+}
+
+void Launcher::run(Role role, const std::optional<TokenSet>& rows,
+                   std::initializer_list<std::optional<TokenSet>> legs, const RowResults& results,
+                   float* bias_gradient) const {
+  if (!rows) return;
+  Pass pass = {};
+  pass.problem = p_;
+  pass.scratch = scratch_;
+  pass.rows = *rows;
+  pass.results = results;
+  pass.sums_bias = bias_gradient;
+  for (const auto& leg : legs) {
+    if (leg) pass.legs[pass.leg_count++] = *leg;
+  }
+
+  const auto [kernel, tiling] = choose(role, pass);
+  pass.stages = stage_count(kernel, device_);
+  pass.rows.shape = tiling.rows;
+  for (int l = 0; l < pass.leg_count; ++l) {
+    TokenSet& leg = pass.legs[l];
+    leg.shape =
+        leg.layout == Layout::kWindow ? tiling.columns : tile_whole(leg, kernel.blocking.columns);
+  }
+  share_out(pass, tiling.row_tiles);
+
+  const int64_t heads = p_.examples * p_.heads, blocks = heads * pass.blocks_per_head;
+  if (bias_gradient) device_.clear(scratch_.bias_sums, blocks * p_.bias_count() * sizeof(float));
+  device_.launch(kernel.entry, blocks, kernel.threads(), kernel.shared_bytes(pass.stages), pass);
+  if (pass.needs_merging(pass.splitting.most)) merge(pass);
+  if (bias_gradient) {
+    launch_flat(sum_bias_copies, heads * p_.bias_count(),
+                {scratch_.bias_sums, bias_gradient, heads, pass.blocks_per_head, p_.bias_count()});
+  }
+}
+
+Launcher::Choice Launcher::choose(Role role, const Pass& pass) const {
+  const auto find = [&](Variant variant) {
+    return kernels_.tiled(role, variant, std::max(p_.head_dim, p_.value_dim));
+  };
+  const auto resident_blocks = [&](const TiledKernel& kernel) {
+    return kernel.entry ? device_.resident_blocks(kernel.shared_bytes(1)) : 0;
+  };
+  const TiledKernel plain = find(Variant::kPlain), wide = find(Variant::kWide);
+  if (!is_plain(p_) || resident_blocks(plain) == 0) return tile(find(Variant::kGeneral), pass);
+
+  const Choice narrow = tile(plain, pass);
+  if (resident_blocks(wide) < 2) return narrow;
+  const Choice widened = tile(wide, pass);
+  const bool fills_device = widened.tiling.row_tiles >= blocks_to_fill(1, p_.heads);
+  return fills_device && widened.tiling.pairs <= kWideAllowance * narrow.tiling.pairs ? widened
+                                                                                      : narrow;
+}
+
+Launcher::Choice Launcher::tile(const TiledKernel& kernel, const Pass& pass) const {
+  const Blocking& sizes = kernel.blocking;
+  if (pass.rows.layout == Layout::kWindow) {
+    return {kernel,
+            tile_windows(p_, dilation_, pass.rows, sizes.rows, pass.legs[0], sizes.columns)};
+  }
+  const TileShape shape = tile_whole(pass.rows, sizes.rows);
+  return {kernel, {shape, {}, tile_count(pass.rows, shape), 0}};
+}
+
+// Columns are split only while the device has multiprocessors to spare.
+void Launcher::share_out(Pass& pass, int64_t row_tiles) const {
+  const int64_t filling = blocks_to_fill(4, p_.heads);
+  // Global tokens usually fit one tile, and may fill them all.
+  const bool is_listed = pass.rows.layout == Layout::kGlobal;
+  const int64_t usual_tiles = is_listed ? 1 : std::max<int64_t>(row_tiles, 1);
+  Splitting& splitting = pass.splitting = plan_.splitting(pass.rows.layout, pass.rows.are_queries);
+  splitting.most = static_cast<int>(lesser(splitting.most, ceil_div(filling, usual_tiles)));
+
+  int64_t blocks = row_tiles * splitting.most;
+  if (is_listed) blocks = std::min(blocks, filling);
+  if (pass.sums_bias) blocks = std::min({blocks, plan_.bias_copies(), 4 * filling});
+  const int64_t grid_limit = greater(INT32_MAX / (p_.examples * p_.heads), 1);
+  pass.blocks_per_head = static_cast<int>(std::min(blocks, grid_limit));
+}
+
+void Launcher::merge(Pass pass) const {
+  const int32_t* extents = pass.rows.extents;
+  const int64_t rows =
+      lesser(int64_t{extents[0]} * extents[1] * extents[2], pass.splitting.capacity);
+  const int64_t needed = ceil_div(rows * pass.results.partial_offset(p_, 2) / 8, kFlatThreads);
+  pass.blocks_per_head = static_cast<int>(std::min(needed, blocks_to_fill(8, pass.results.heads)));
+  device_.launch(kernels_.merge, p_.examples * pass.results.heads * pass.blocks_per_head,
+                 kFlatThreads, 0, pass);
+}
+
+// The blocks for each example and head that give every multiprocessor `waves` of them.
+int64_t Launcher::blocks_to_fill(int waves, int64_t heads) const {
+  return ceil_div(waves * device_.multiprocessors(), p_.examples * heads);
+}
+
+template <class Call>
+void Launcher::launch_flat(void (*kernel)(Call), int64_t threads, const Call& call) const {
+  const int64_t blocks = lesser(ceil_div(threads, kFlatThreads), 32 * device_.multiprocessors());
+  device_.launch(kernel, blocks, kFlatThreads, 0, call);
+}
+
+}  // namespace jax_attn::cuda

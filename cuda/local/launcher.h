@@ -1,0 +1,50 @@
+// Fits each pass of a call to the device: its kernel, its tiles and its blocks.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+
+#include "cuda/device.h"
+#include "cuda/local/kernels.h"
+#include "cuda/local/tiling.h"
+#include "cuda/local/workspace.h"
+
+namespace jax_attn::cuda {
+
+class Launcher {
+ public:
+  // Lists the global tokens, if there is a mask of them.
+  Launcher(const LocalAttention& problem, const LaunchRule& rule, const Workspace& workspace,
+           const Device& device, bool is_backward);
+
+  void gather_statistics(const LocalBackward<void>& call) const;
+
+  // Skips a pass that has no rows, and legs that are absent. A window must be the first leg.
+  void run(Role role, const std::optional<TokenSet>& rows,
+           std::initializer_list<std::optional<TokenSet>> legs, const RowResults& results,
+           float* bias_gradient = nullptr) const;
+
+ private:
+  struct Choice {
+    TiledKernel kernel;
+    Tiling tiling;
+  };
+
+  Choice choose(Role role, const Pass& pass) const;
+  Choice tile(const TiledKernel& kernel, const Pass& pass) const;
+  void share_out(Pass& pass, int64_t row_tiles) const;
+  void merge(Pass pass) const;
+  int64_t blocks_to_fill(int waves, int64_t heads) const;
+
+  template <class Call>
+  void launch_flat(void (*kernel)(Call), int64_t threads, const Call& call) const;
+
+  const LocalAttention& p_;
+  const Device& device_;
+  const std::array<int64_t, kAxes> dilation_;
+  const KernelSet kernels_;
+  const WorkspacePlan plan_;
+  const Scratch scratch_;
+};
+
+}  // namespace jax_attn::cuda

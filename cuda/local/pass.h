@@ -1,0 +1,126 @@
+// What the host tells a kernel of local attention.
+//
+// Every kernel computes with tiles of pairs. A block owns a tile of *rows* and walks the tiles of
+// *columns* that they see. Rows are queries in the forward pass and for the queries' gradient, and
+// keys for the keys' and values' gradients. Columns come in up to three *legs*, such as the window,
+// the global tokens and the additional keys. A *pass* is one launch over one set of rows.
+#pragma once
+
+#include <cstdint>
+
+#include "common/local_attention.h"
+
+namespace jax_attn::cuda {
+
+constexpr int kMaxDim = 256;
+constexpr int kDimStep = 8;                       // head sizes are multiples of this
+constexpr int64_t kMaxTokens = int64_t{1} << 30;  // in one example, so that indices fit 32 bits
+constexpr int kMaxLegs = 3;
+
+// A box of 2^bits[0] x 2^bits[1] x 2^bits[2] tokens, numbered row-major.
+struct TileShape {
+  int bits[kAxes];
+  int shift[kAxes];        // of each axis's field in a token's number
+  uint64_t starts[kAxes];  // a bit for each token whose offsets from this axis on are all 0
+
+  JAX_ATTN_INLINE int size(int a) const { return 1 << bits[a]; }
+  JAX_ATTN_INLINE int offset(int number, int a) const { return number >> shift[a] & (size(a) - 1); }
+};
+
+enum class Layout {
+  kWindow,      // the grid, in dilation groups. As columns, bounded by each row's window
+  kGrid,        // the grid, undivided
+  kGlobal,      // the global tokens, through their list
+  kAdditional,  // the additional keys
+};
+
+// The rows of a pass, or the columns of a leg.
+struct TokenSet {
+  Layout layout;
+  bool are_queries;
+  bool skips_global;       // global tokens are another set's
+  int32_t extents[kAxes];  // of the arrays
+  const void* arrays[2];   // queries and the output's cotangent, or keys and values
+  TileShape shape;
+};
+
+// What a pass gives for each row. Any may be null.
+struct RowResults {
+  void* arrays[2];  // of head_dim and of value_dim elements
+  float* lse;
+  int heads;  // the query heads that share one of these are summed
+
+  // A partial result is a row of floats: each array's elements, then the log-sum-exp.
+  JAX_ATTN_INLINE int partial_offset(const LocalAttention& p, int part) const {
+    return static_cast<int>((part > 0 && arrays[0] ? p.head_dim : 0) +
+                            (part > 1 && arrays[1] ? p.value_dim : 0));
+  }
+  JAX_ATTN_INLINE int partial_width(const LocalAttention& p) const {
+    return partial_offset(p, 2) + (lse ? kDimStep : 0);
+  }
+};
+
+// Few rows that see many columns would leave most of the device idle, so several blocks each take a
+// part of the columns. Only the device knows how many global tokens there are, and so how many
+// parts fit.
+struct Splitting {
+  int64_t capacity;  // partial results for each example and query head
+  int most;
+
+  JAX_ATTN_INLINE int parts(int64_t rows) const {
+    return most == 1 || rows == 0 ? 1 : static_cast<int>(greater(lesser(capacity / rows, most), 1));
+  }
+};
+
+// A query's log-sum-exp, and the sum that the softmax's gradient subtracts. The first is +inf for a
+// query that sees nothing, which makes all its probabilities 0.
+struct alignas(8) QueryStatistics {
+  float lse, baseline;
+};
+
+// One example's global tokens, by their places in the keys' last axis, which has `length`.
+struct GlobalList {
+  int32_t* words;
+  int64_t length;
+
+  JAX_ATTN_INLINE static int64_t word_count(int64_t length) { return 2 * length + 1; }
+
+  JAX_ATTN_INLINE int32_t* places() const { return words; }
+  // How many lie before each place, and then in all.
+  JAX_ATTN_INLINE int32_t* before() const { return words + length; }
+
+  JAX_ATTN_INLINE Interval ranks(Interval places) const {
+    return {before()[greater(lesser(places.begin, length), 0)],
+            before()[greater(lesser(places.end, length), 0)]};
+  }
+};
+
+// The parts of the call's workspace.
+struct Scratch {
+  int32_t* global_lists;        // [examples, GlobalList::word_count]
+  QueryStatistics* statistics;  // [examples, *queries, heads]
+  float* partials;              // [examples, heads, Splitting::capacity, partial_width]
+  float* bias_sums;             // [examples, heads, blocks_per_head, *bias_shape]
+
+  JAX_ATTN_INLINE GlobalList global_list(const LocalAttention& p, int64_t example) const {
+    return {global_lists + example * GlobalList::word_count(p.keys[2]), p.keys[2]};
+  }
+};
+
+struct Pass {
+  LocalAttention problem;
+  Scratch scratch;
+  TokenSet rows, legs[kMaxLegs];
+  int leg_count;
+  RowResults results;
+  Splitting splitting;
+  bool sums_bias;
+  int blocks_per_head;  // they take the head's items in turn, however many there are
+  int stages;  // column tiles in shared memory: 2 overlap copies with products, 1 saves room
+
+  JAX_ATTN_INLINE bool needs_merging(int parts) const {
+    return parts > 1 || results.heads != problem.heads;
+  }
+};
+
+}  // namespace jax_attn::cuda

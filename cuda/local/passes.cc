@@ -1,0 +1,103 @@
+// Divides the pairs that attend among passes and legs, each pair to exactly one.
+//
+// A pass over the grid gives zeros for global tokens, which the pass over their list then replaces.
+#include "cuda/local/passes.h"
+
+#include "cuda/local/launcher.h"
+#include "cuda/local/limits.h"
+
+namespace jax_attn::cuda {
+namespace {
+
+using MaybeSet = std::optional<TokenSet>;
+
+// "Ordinary" tokens are those that are not global.
+struct Sets {
+  TokenSet queries, keys;  // ordinary, in windows
+  TokenSet all_queries;    // ordinary
+  MaybeSet global_queries, global_keys;
+  MaybeSet keys_for_globals;  // all of them, as global queries see them
+  MaybeSet additional;
+
+  Sets(const LocalAttention& p, const void* d_out) {
+    const LocalInputs& in = p.inputs;
+    const auto on_grid = [](Layout layout, bool are_queries, bool skips_global,
+                            const int64_t (&n)[kAxes], const void* first, const void* second) {
+      const auto narrow = [&](int a) { return static_cast<int32_t>(n[a]); };
+      return TokenSet{layout,          are_queries, skips_global, {narrow(0), narrow(1), narrow(2)},
+                      {first, second}, {}};
+    };
+    const bool has_globals = p.global_mask, projected = in.global_key;
+    queries = on_grid(Layout::kWindow, true, has_globals, p.queries, in.query, d_out);
+    all_queries = on_grid(Layout::kGrid, true, has_globals, p.queries, in.query, d_out);
+    keys = on_grid(Layout::kWindow, false, has_globals, p.keys, in.key, in.value);
+    if (p.additional) {
+      additional = on_grid(Layout::kAdditional, false, false, {1, 1, p.additional},
+                           in.additional_keys, in.additional_values);
+    }
+    if (!has_globals) return;
+    global_queries = on_grid(Layout::kGlobal, true, false, p.queries,
+                             projected ? in.global_query : in.query, d_out);
+    global_keys = on_grid(Layout::kGlobal, false, false, p.keys, in.key, in.value);
+    keys_for_globals =
+        on_grid(Layout::kGrid, false, false, p.keys, projected ? in.global_key : in.key,
+                projected ? in.global_value : in.value);
+  }
+};
+
+}  // namespace
+
+void local_forward(const LocalForward& call, const LaunchRule& rule, const Workspace& workspace,
+                   const Device& device) {
+  const LocalAttention& p = call.problem;
+  if (p.examples == 0) return;
+  check_limits(p, {call.results.out, workspace.words});
+  const Launcher launcher(p, rule, workspace, device, false);
+  const Sets s(p, nullptr);
+
+  const RowResults results = {
+      {nullptr, call.results.out}, call.results.lse, static_cast<int>(p.heads)};
+  launcher.run(Role::kForward, s.queries, {s.keys, s.global_keys, s.additional}, results);
+  launcher.run(Role::kForward, s.global_queries, {s.keys_for_globals, s.additional}, results);
+}
+
+void local_backward(const LocalBackward<void>& call, const LaunchRule& rule,
+                    const Workspace& workspace, const Device& device) {
+  const LocalAttention& p = call.problem;
+  const LocalArrays<void, float>& d = call.gradients;
+  if (p.examples == 0) return;
+  check_limits(
+      p, {call.results.out, call.cotangents.out, workspace.words, d.query, d.key, d.value,
+          d.global_query, d.global_key, d.global_value, d.additional_keys, d.additional_values});
+  const Launcher launcher(p, rule, workspace, device, true);
+  const Sets s(p, call.cotangents.out);
+  launcher.gather_statistics(call);
+
+  const auto for_queries = [&](const MaybeSet& rows, std::initializer_list<MaybeSet> legs,
+                               void* d_query, float* d_bias) {
+    const RowResults results = {{d_query, nullptr}, nullptr, static_cast<int>(p.heads)};
+    launcher.run(Role::kQueryGradient, rows, legs, results, d_bias);
+  };
+  const auto for_keys = [&](const MaybeSet& rows, std::initializer_list<MaybeSet> legs, void* d_key,
+                            void* d_value) {
+    const RowResults results = {{d_key, d_value}, nullptr, static_cast<int>(p.kv_heads)};
+    launcher.run(Role::kKeyGradient, rows, legs, results);
+  };
+
+  const bool projected = p.inputs.global_key;
+  if (projected) {
+    device.clear(d.global_query,
+                 p.examples * p.query_count() * p.heads * p.head_dim * element_bytes(p.element));
+  }
+  for_queries(s.queries, {s.keys, s.global_keys, s.additional}, d.query, d.bias);
+  for_queries(s.global_queries, {s.keys_for_globals, s.additional},
+              projected ? d.global_query : d.query, nullptr);
+
+  const MaybeSet unprojected = projected ? std::nullopt : s.global_queries;
+  for_keys(s.keys, {s.queries, unprojected}, d.key, d.value);
+  for_keys(s.global_keys, {s.all_queries, unprojected}, d.key, d.value);
+  for_keys(s.additional, {s.all_queries, s.global_queries}, d.additional_keys, d.additional_values);
+  if (projected) for_keys(s.keys_for_globals, {s.global_queries}, d.global_key, d.global_value);
+}
+
+}  // namespace jax_attn::cuda

@@ -1,0 +1,16 @@
+// Local attention on a GPU. Both throw std::invalid_argument for a call beyond the kernels' limits,
+// and std::runtime_error for an error of CUDA's.
+#pragma once
+
+#include "cuda/device.h"
+#include "cuda/local/workspace.h"
+
+namespace jax_attn::cuda {
+
+void local_forward(const LocalForward& call, const LaunchRule& rule, const Workspace& workspace,
+                   const Device& device);
+
+void local_backward(const LocalBackward<void>& call, const LaunchRule& rule,
+                    const Workspace& workspace, const Device& device);
+
+}  // namespace jax_attn::cuda

@@ -1,0 +1,109 @@
+// A warp's rows: loading them, and storing their results.
+#pragma once
+
+#include "cuda/local/shared.cuh"
+#include "cuda/local/tokens.cuh"
+
+namespace jax_attn::cuda {
+
+template <class C>
+class Rows {
+ public:
+  // Starts to copy the rows' vectors.
+  JAX_ATTN_DEVICE Rows(const Pass& pass, Shared<C>& shared) : pass_(pass), item_(shared.item) {
+    const Token<C::kGeneral> token = row_token<C::kGeneral>(pass, item_, C::own_row());
+    bool is_present = true;
+    unrolled<kAxes>([&](int a) {
+      is_present &=
+          item_.rows[a].present_begin <= member(a) && member(a) < item_.rows[a].present_end;
+    });
+    if constexpr (C::kGeneral) {
+      if (is_present) traits = read_traits(pass, item_, pass.rows, token);
+    } else {
+      traits.is_real = is_present;
+    }
+    index_ = traits.is_real ? token.index : kNoToken;
+
+    // Warps that share rows fetch one array each.
+    constexpr int kArrays = C::kRowArrays / C::kShares;
+    const int first = warp() % C::kShares;
+    Source sources[kArrays];
+    unrolled<kArrays>([&](int i) { sources[i] = source(pass, item_.head, pass.rows, first + i); });
+    gather<C::kWarpRows, kArrays>(shared.rows + first, sources, C::first_row(), index_);
+  }
+
+  Traits traits;
+
+  JAX_ATTN_DEVICE int member(int a) const { return pass_.rows.shape.offset(C::own_row(), a); }
+
+  // What the lane that looks after a fragment's row r holds in `value`.
+  template <class T>
+  JAX_ATTN_DEVICE static T of_row(int r, T value) {
+    return __shfl_sync(kAllLanes, value, C::Pairs::row(r));
+  }
+
+  // For rows that are queries.
+  JAX_ATTN_DEVICE QueryStatistics statistics(int r) const {
+    const int64_t heads = pass_.problem.heads, index = of_row(r, index_);
+    if (index == kNoToken) return {kInfinity, 0};
+    return pass_.scratch
+        .statistics[first_entry(pass_, item_.head, pass_.rows, heads) + index * heads];
+  }
+
+  // Stores row r of `sums`, times `factor`, as the results' array `which`. A row that is not real
+  // may hold anything, and gets zeros.
+  JAX_ATTN_DEVICE void store(int r, int which, typename C::Sums& sums, float factor) const {
+    const Target target = find_target(r, which);
+    const int dim = static_cast<int>(which == 0 ? pass_.problem.head_dim : pass_.problem.value_dim);
+    unrolled<C::kDim / C::kShares / 32>([&](int group) {
+      Octet octet = sums.octet(r, group);
+      unrolled<8>([&](int i) { octet.x[i] = target.is_real ? octet.x[i] * factor : 0; });
+      const int at = C::first_dim() + 32 * group + 8 * lane_in_quad();
+      if (!target.exists || at >= dim) return;
+      if (target.is_partial) {
+        octet.store<Float32>(pass_.scratch.partials, target.entry + at);
+      } else {
+        octet.store<typename C::Math>(pass_.results.arrays[which], target.entry * dim + at);
+      }
+    });
+  }
+
+  JAX_ATTN_DEVICE void store_lse(int r, float lse) const {
+    const Target target = find_target(r, 2);
+    if (!target.exists || lane_in_quad() != 0) return;
+    float* array = target.is_partial ? pass_.scratch.partials : pass_.results.lse;
+    array[target.entry] = target.is_real ? lse : -kInfinity;
+  }
+
+ private:
+  struct Target {
+    bool exists, is_real, is_partial;
+    int64_t entry;  // a vector's number in a result, or a float's among the partial results
+  };
+
+  // Found again from shared memory, to keep no registers busy until now.
+  JAX_ATTN_DEVICE Target find_target(int r, int part) const {
+    const auto token = row_token<C::kGeneral>(pass_, item_, C::first_row() + C::Pairs::row(r));
+    const RowResults& results = pass_.results;
+    Target target = {token.index != kNoToken, of_row(r, int{traits.is_real}) != 0,
+                     pass_.needs_merging(item_.parts), 0};
+    if (target.is_partial) {
+      const bool is_listed = C::kGeneral && pass_.rows.layout == Layout::kGlobal;
+      const int row = is_listed ? token.ranks[2] - item_.first_listed : token.index;
+      const int64_t slot = item_.head.number * pass_.splitting.capacity +
+                           int64_t{item_.part} * item_.row_count + row;
+      target.entry =
+          slot * results.partial_width(pass_.problem) + results.partial_offset(pass_.problem, part);
+    } else {
+      target.entry = first_entry(pass_, item_.head, pass_.rows, results.heads) +
+                     int64_t{token.index} * results.heads;
+    }
+    return target;
+  }
+
+  const Pass& pass_;
+  const Item& item_;
+  int index_;
+};
+
+}  // namespace jax_attn::cuda

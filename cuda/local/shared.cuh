@@ -1,0 +1,98 @@
+// A kernel's compile-time choices, and its shared memory.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+
+#include "cuda/local/blocking.h"
+#include "cuda/local/item.cuh"
+#include "cuda/products.cuh"
+
+namespace jax_attn::cuda {
+
+// `kDim_` is at least head_dim and value_dim. Elements past those are zeros.
+template <class Math_, Role kRole_, Variant kVariant, int kDim_>
+struct Config {
+  using Math = Math_;
+  static constexpr Role kRole = kRole_;
+  static constexpr bool kGeneral = kVariant == Variant::kGeneral;
+  static constexpr int kDim = kDim_, kRowBytes = kDim * Math::kBytes;
+
+  static constexpr Blocking kBlocking = blocking(kRole, kVariant, kDim, Math::kBytes);
+  static constexpr int kRows = kBlocking.rows, kColumns = kBlocking.columns;
+  static constexpr int kBands = kBlocking.bands, kShares = kBlocking.shares;
+  static constexpr int kWarps = kBlocking.warps(), kThreads = kWarps * kLanes;
+  static constexpr int kWarpRows = 16 * kBands;
+  static constexpr int kRowArrays = kRole == Role::kForward ? 1 : 2;
+
+  // The blocks that a multiprocessor's registers should hold: left to choose, ptxas spills to reach
+  // the next number. A thread needs its accumulators, and room for operands and addresses.
+  static constexpr int kSumColumns = kDim / kShares * (kRole == Role::kKeyGradient ? 2 : 1);
+  static constexpr int kPairColumns = kColumns * (kRowArrays + kGeneral);
+  static constexpr int kRegisters = kWarpRows * (kSumColumns + kPairColumns) / kLanes +
+                                    (kGeneral ? 100 : 72) + (Math::kBytes == 4 ? 16 : 0);
+  static constexpr int kBlocks = (kRegisters <= 128 ? 16 : kRegisters <= 168 ? 12 : 8) / kWarps;
+
+  using Bits = std::conditional_t<(kColumns > 32), unsigned long long, unsigned>;  // one a column
+  using Pairs = Fragment<kBands, kColumns>;
+  using Sums = WeightedSums<Math, kBands, kDim / kShares>;
+
+  JAX_ATTN_DEVICE static int first_row() { return warp() / kShares * kWarpRows; }
+  // Each lane looks after one of its warp's rows. Where several have the same, one is its keeper.
+  JAX_ATTN_DEVICE static int own_row() { return first_row() + lane() % kWarpRows; }
+  JAX_ATTN_DEVICE static bool is_keeper() { return lane() < kWarpRows && warp() % kShares == 0; }
+  JAX_ATTN_DEVICE static int first_dim() { return warp() % kShares * (kDim / kShares); }
+};
+
+template <int kColumns>
+struct alignas(8) ColumnTraits {
+  uint32_t is_real[kColumns];
+  int32_t segments[kColumns];
+  uint32_t dropout_codes[kColumns], bias_labels[kColumns];
+  uint32_t first_ranks[kAxes];
+};
+
+struct Unused {};
+
+template <bool kNeeded, class T>
+using Optional = std::conditional_t<kNeeded, T, Unused>;
+
+// One tile of columns.
+template <class C>
+struct Stage {
+  SharedTile<C::kColumns, C::kRowBytes> tiles[2];
+  typename C::Bits in_window[C::kRows];
+  alignas(16) Optional<C::kRole == Role::kKeyGradient, QueryStatistics[C::kColumns]> statistics;
+  Optional<C::kGeneral, ColumnTraits<C::kColumns>> traits;
+};
+
+// The box of a leg's columns that each row sees, in members of the leg's runs.
+template <class C>
+struct Sights {
+  int begin[kAxes][C::kRows], end[kAxes][C::kRows];
+};
+
+// Each row's largest score so far, and the sum of its weights in one thread's columns. Were the
+// sums in registers, ptxas would put off their additions until after the next product, and spill to
+// keep the terms.
+template <class C>
+using SoftmaxState = float2[C::Pairs::kRows][C::kThreads];
+
+// The padding puts the pairs that a half-warp stores at once in different banks.
+template <class C>
+using PairTable = float[C::kRows][C::kColumns + 8];
+
+template <class C>
+struct Shared {
+  SharedTile<C::kRows, C::kRowBytes> rows[C::kRowArrays];
+  Item item;
+  Sights<C> sights;
+  Corner corners[2];  // of the tile to fetch next, and of the one after it, in turns
+  Optional<C::kGeneral && C::kRole == Role::kQueryGradient, PairTable<C>> logit_gradients;
+  Optional<C::kRole == Role::kForward, SoftmaxState<C>> softmax;
+  Stage<C> stages[2];  // a launch may leave out the second
+
+  JAX_ATTN_DEVICE static Shared& get() { return *static_cast<Shared*>(ptx::shared_memory()); }
+};
+
+}  // namespace jax_attn::cuda

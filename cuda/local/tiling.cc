@@ -1,0 +1,100 @@
+#include "cuda/local/tiling.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace jax_attn::cuda {
+namespace {
+
+using Bits = std::array<int, kAxes>;
+constexpr int kMaxBits = 7;
+
+int log2(int count) { return __builtin_ctz(count); }
+
+TileShape make_shape(const Bits& bits) {
+  const int count = 1 << (bits[0] + bits[1] + bits[2]);
+  TileShape shape = {{bits[0], bits[1], bits[2]}, {bits[1] + bits[2], bits[2], 0}, {}};
+  for (int a = 0; a < kAxes; ++a) {
+    for (int n = 0; n < std::min(count, 64); n += shape.size(a) << shape.shift[a]) {
+      shape.starts[a] |= uint64_t{1} << n;
+    }
+  }
+  return shape;
+}
+
+// Shapes that are long in the last axis come first, and win ties: their tokens are adjacent.
+template <class Body>
+void for_each_shape(const TokenSet& set, int count, Body body) {
+  const int total = log2(count);
+  for (int b0 = 0; b0 <= total && 1 << b0 < 2 * std::max(set.extents[0], 1); ++b0) {
+    for (int b1 = 0; b0 + b1 <= total && 1 << b1 < 2 * std::max(set.extents[1], 1); ++b1) {
+      body(Bits{b0, b1, total - b0 - b1});
+    }
+  }
+}
+
+// Tiles are boxes, so their number is a product of what each axis contributes.
+struct AxisCounts {
+  int64_t row_tiles[kMaxBits + 1], halo[kMaxBits + 1];  // by the rows' bits
+};
+
+AxisCounts count_axis(const AxisRule& rule, int64_t dilation, int64_t keys, int64_t rows,
+                      const TokenSet& columns, int a) {
+  const int64_t members = ceil_div(keys, dilation), longest = ceil_div(rows, dilation);
+  const auto seen = columns.are_queries ? query_ranks : key_ranks;
+  AxisCounts counts;
+  for (int bits = 0; bits <= kMaxBits; ++bits) {
+    const int64_t size = 1 << bits, first = std::max<int64_t>(members - 1, 0) / 2 / size * size;
+    const int64_t last = std::max(std::min(first + std::min(size, longest), members) - 1, first);
+    const Interval halo = {seen(rule, first, members).begin, seen(rule, last, members).end};
+    counts.halo[bits] = std::min(halo.size(), ceil_div(columns.extents[a], dilation));
+    counts.row_tiles[bits] = std::min(dilation, rows) * ceil_div(longest, size);
+  }
+  return counts;
+}
+
+}  // namespace
+
+Tiling tile_windows(const LocalAttention& p, const std::array<int64_t, kAxes>& dilation,
+                    const TokenSet& rows, int row_count, const TokenSet& columns,
+                    int column_count) {
+  AxisCounts axes[kAxes];
+  for (int a = 0; a < kAxes; ++a) {
+    axes[a] = count_axis(p.rules[a], dilation[a], p.keys[a], rows.extents[a], columns, a);
+  }
+  Bits best_rows = {}, best_columns = {};
+  double fewest = std::numeric_limits<double>::infinity();
+  int64_t best_row_tiles = 0;
+  for_each_shape(rows, row_count, [&](const Bits& r) {
+    const int64_t row_tiles =
+        axes[0].row_tiles[r[0]] * axes[1].row_tiles[r[1]] * axes[2].row_tiles[r[2]];
+    for_each_shape(columns, column_count, [&](const Bits& c) {
+      double visits = row_tiles;
+      for (int a = 0; a < kAxes; ++a) visits *= (axes[a].halo[r[a]] + (1 << c[a]) - 1) >> c[a];
+      if (visits >= fewest) return;
+      fewest = visits;
+      best_rows = r;
+      best_columns = c;
+      best_row_tiles = row_tiles;
+    });
+  });
+  return {make_shape(best_rows), make_shape(best_columns), best_row_tiles,
+          fewest * row_count * column_count};
+}
+
+TileShape tile_whole(const TokenSet& set, int count) {
+  TileShape best = make_shape({0, 0, log2(count)});
+  for_each_shape(set, count, [&](const Bits& bits) {
+    const TileShape shape = make_shape(bits);
+    if (tile_count(set, shape) < tile_count(set, best)) best = shape;
+  });
+  return best;
+}
+
+int64_t tile_count(const TokenSet& set, const TileShape& shape) {
+  int64_t tiles = 1;
+  for (int a = 0; a < kAxes; ++a) tiles *= ceil_div(set.extents[a], shape.size(a));
+  return tiles;
+}
+
+}  // namespace jax_attn::cuda

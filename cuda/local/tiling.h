@@ -1,0 +1,25 @@
+// Chooses the shapes of tiles, to multiply as few hidden pairs as possible. Any shape is correct.
+#pragma once
+
+#include <array>
+
+#include "cuda/local/pass.h"
+
+namespace jax_attn::cuda {
+
+struct Tiling {
+  TileShape rows, columns;
+  int64_t row_tiles;
+  double pairs;  // in all the tiles that one head visits, as estimated from its middle
+};
+
+// For rows on the grid and the columns in their windows.
+Tiling tile_windows(const LocalAttention& problem, const std::array<int64_t, kAxes>& dilation,
+                    const TokenSet& rows, int row_count, const TokenSet& columns, int column_count);
+
+// The shape of `count` tokens that covers a whole set in the fewest tiles.
+TileShape tile_whole(const TokenSet& set, int count);
+
+int64_t tile_count(const TokenSet& set, const TileShape& shape);
+
+}  // namespace jax_attn::cuda

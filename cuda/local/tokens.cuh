@@ -1,0 +1,80 @@
+// From a token's number in its tile to its place in memory, and to what features need of it.
+#pragma once
+
+#include "common/dropout.h"
+#include "cuda/local/item.cuh"
+
+namespace jax_attn::cuda {
+
+// A token of an item, by its member in each axis's run.
+template <bool kGeneral>
+struct Token {
+  int index = kNoToken;  // in its array, unless the tile reaches past the runs
+  uint32_t places[kAxes] = {}, ranks[kAxes] = {};
+
+  // `runs(a)` gives an axis's run.
+  template <class Runs>
+  JAX_ATTN_DEVICE Token(const Pass& pass, const Head& head, const TokenSet& set, Runs runs,
+                        const Corner& corner, int number) {
+    bool exists = true;
+    uint32_t flat = 0;
+    unrolled<kAxes>([&](int a) {
+      const Run run = runs(a);
+      const int member = corner.members[a] + set.shape.offset(number, a);
+      const SetAxis<kGeneral> axis = {pass, set, head.example, a, {}};
+      exists &= member < run.count;
+      if (exists || !axis.is_listed()) places[a] = axis.place(run, member);
+      ranks[a] = run.rank + member;
+      flat = flat * set.extents[a] + places[a];
+    });
+    if (exists) index = static_cast<int>(flat);
+  }
+};
+
+template <bool kGeneral>
+JAX_ATTN_DEVICE Token<kGeneral> row_token(const Pass& pass, const Item& item, int number) {
+  return {pass, item.head, pass.rows, [&](int a) { return item.rows[a].run; }, {}, number};
+}
+
+struct Traits {
+  bool is_real = false;  // neither padding nor another set's
+  int32_t segment = 0;
+  uint32_t dropout_code = 0;
+  uint32_t bias_label = 0;  // a query's and a key's add up to their index in the table
+};
+
+// For a token that is present in its example's grid.
+JAX_ATTN_DEVICE Traits read_traits(const Pass& pass, const Item& item, const TokenSet& set,
+                                   const Token<true>& token) {
+  const LocalAttention& p = pass.problem;
+  const Head& head = item.head;
+  Traits traits;
+  uint32_t position[kAxes] = {static_cast<uint32_t>(kAdditionalPlane), 0, token.places[2]};
+  if (set.layout == Layout::kAdditional) {
+    traits.is_real =
+        !p.additional_mask || p.additional_mask[head.example * p.additional + token.index];
+  } else {
+    // Masks are over the keys, and a query takes those of its position.
+    uint32_t key = 0;
+    unrolled<kAxes>([&](int a) {
+      const AxisFrame& frame = item.rows[a].frame;
+      position[a] = token.places[a] + (set.are_queries ? frame.query_origin : frame.key_origin);
+      key = key * static_cast<uint32_t>(p.keys[a]) + (position[a] - frame.key_origin);
+      const uint32_t label =
+          set.are_queries ? p.rules[a].bias_center - token.ranks[a] : token.ranks[a];
+      traits.bias_label = traits.bias_label * static_cast<uint32_t>(p.bias_shape[a]) + label;
+    });
+    const int64_t entry = head.example * p.key_count() + key;
+    const bool is_masked = p.token_mask && !p.token_mask[entry];
+    const bool is_skipped = set.skips_global && p.global_mask[entry];
+    traits.is_real = !is_masked && !is_skipped;
+    if (p.segment_ids) traits.segment = p.segment_ids[entry];
+  }
+  if (p.dropout_seeds) {
+    const uint32_t seed = p.dropout_seeds[2 * int64_t{head.number} + !set.are_queries];
+    traits.dropout_code = token_code(seed, position[0], position[1], position[2]);
+  }
+  return traits;
+}
+
+}  // namespace jax_attn::cuda

@@ -1,0 +1,94 @@
+// Which pairs of a tile attend. Each lane reduces its row to one bit for each column, and two votes
+// then tell the warp whether the tile is empty, partial or full.
+#pragma once
+
+#include "cuda/local/rows.cuh"
+
+namespace jax_attn::cuda {
+
+template <class C>
+class TileMask {
+ public:
+  using Bits = typename C::Bits;
+  static constexpr Bits kFull = ~Bits{0} >> (8 * sizeof(Bits) - C::kColumns);
+
+  Bits bits;
+
+  // Removes masked columns, and those of other segments where `has_segments`.
+  JAX_ATTN_DEVICE void restrict_to(const ColumnTraits<C::kColumns>& columns, const Traits& row,
+                                   bool has_segments) {
+    bits &= columns_where([&](int c) { return columns.is_real[c] != 0; });
+    if (!has_segments) return;
+    // One round for each segment among the rows, of which there are seldom more than two.
+    for (unsigned left = __ballot_sync(kAllLanes, bits != 0); left != 0;) {
+      const int32_t segment = __shfl_sync(kAllLanes, row.segment, __ffs(left) - 1);
+      const Bits same = columns_where([&](int c) { return columns.segments[c] == segment; });
+      if (row.segment == segment) bits &= same;
+      left &= ~__ballot_sync(kAllLanes, row.segment == segment);
+    }
+  }
+
+  JAX_ATTN_DEVICE bool is_empty() const { return !__any_sync(kAllLanes, bits != 0); }
+
+  // Sets the logits of hidden pairs to -inf. Rows that are not real are discarded later, so they do
+  // not make a tile partial.
+  JAX_ATTN_DEVICE void hide(typename C::Pairs& logits, const Traits& row) const {
+    if (__all_sync(kAllLanes, bits == kFull || !row.is_real)) return;
+    Bits own[C::Pairs::kRows];
+    unrolled<C::Pairs::kRows>(
+        [&](int r) { own[r] = Rows<C>::of_row(r, bits) >> C::Pairs::column(0); });
+    logits.for_each([&](float& logit, int r, int j) {
+      if (!(own[r] >> C::Pairs::column_offset(j) & 1)) logit = -kInfinity;
+    });
+  }
+
+ private:
+  template <class Test>
+  JAX_ATTN_DEVICE static Bits columns_where(Test test) {
+    Bits found = __ballot_sync(kAllLanes, test(lane() % C::kColumns));
+    if constexpr (C::kColumns > 32)
+      found |= Bits{__ballot_sync(kAllLanes, test(32 + lane()))} << 32;
+    return found;
+  }
+};
+
+// For a row's keeper, at the start of a leg.
+template <class C>
+JAX_ATTN_DEVICE void find_sight(const Pass& pass, int leg, const Rows<C>& rows, Shared<C>& shared) {
+  const Item& item = shared.item;
+#pragma unroll 1
+  for (int a = 0; a < kAxes; ++a) {
+    Interval ranks = {0, 0};
+    if (rows.traits.is_real) {
+      ranks = reach<C::kGeneral>(pass, item.head.example, pass.legs[leg], a, item.rows[a],
+                                 rows.member(a));
+    }
+    const Run run = item.legs[leg].runs[a];
+    const auto member = [&](int64_t rank) {
+      return static_cast<int>(greater(lesser(rank - run.rank, run.count), 0));
+    };
+    shared.sights.begin[a][C::own_row()] = member(ranks.begin);
+    shared.sights.end[a][C::own_row()] = member(ranks.end);
+  }
+}
+
+// What a lane's row sees of the tile that starts at `corner`. Along each axis that is one stretch
+// of bits in every period, and one subtraction sets all the stretches.
+template <class C>
+JAX_ATTN_DEVICE typename C::Bits window_bits(const Sights<C>& sights, const TileShape& shape,
+                                             const Corner& corner) {
+  using Bits = typename C::Bits;
+  Bits bits = TileMask<C>::kFull;
+  unrolled<kAxes>([&](int a) {
+    const int low = max(sights.begin[a][C::own_row()] - corner.members[a], 0);
+    const int high = min(sights.end[a][C::own_row()] - corner.members[a], shape.size(a));
+    const Bits starts = static_cast<Bits>(shape.starts[a]);
+    // A stretch may end at the word's width, by which nothing can be shifted at once.
+    bits &= low < high ? (2 * starts << ((high << shape.shift[a]) - 1)) -
+                             (starts << (low << shape.shift[a]))
+                       : 0;
+  });
+  return bits;
+}
+
+}  // namespace jax_attn::cuda

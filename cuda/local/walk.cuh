@@ -1,0 +1,122 @@
+// The walk over an item's column tiles, which copies each while the one before it is in use.
+#pragma once
+
+#include "cuda/local/visibility.cuh"
+
+namespace jax_attn::cuda {
+
+// How many of a leg's tiles fall to an item's part, and where the first of them starts. A leg's
+// tiles are counted from the corner of the rows' halo.
+JAX_ATTN_DEVICE int first_tile(const Item& item, const Leg& leg, const TileShape& shape,
+                               Corner& corner) {
+  int tiles[kAxes];
+  unrolled<kAxes>(
+      [&](int a) { tiles[a] = (leg.runs[a].count + shape.size(a) - 1) >> shape.bits[a]; });
+  const int count = tiles[0] * tiles[1] * tiles[2];
+  corner = {};
+  if (item.parts == 1 || count == 0) return count;
+
+  const int share = (count + item.parts - 1) / item.parts, first = share * item.part;
+  corner = {{first / tiles[2] / tiles[1] << shape.bits[0],
+             first / tiles[2] % tiles[1] << shape.bits[1], first % tiles[2] << shape.bits[2]}};
+  return max(min(count - first, share), 0);
+}
+
+JAX_ATTN_DEVICE Corner next_tile(Corner corner, const Leg& leg, const TileShape& shape) {
+  if ((corner.members[2] += shape.size(2)) < leg.runs[2].count) return corner;
+  corner.members[2] = 0;
+  if ((corner.members[1] += shape.size(1)) < leg.runs[1].count) return corner;
+  corner.members[1] = 0;
+  corner.members[0] += shape.size(0);
+  return corner;
+}
+
+// Starts to fill a stage. Each warp takes an equal share of the columns, one to a lane.
+template <class C>
+JAX_ATTN_DEVICE void fetch(const Pass& pass, const Shared<C>& shared, int l, const Corner& corner,
+                           Stage<C>& stage) {
+  constexpr int kCount = C::kColumns / C::kWarps;
+  const TokenSet& set = pass.legs[l];
+  const Item& item = shared.item;
+  const Leg& leg = item.legs[l];
+  const int number = warp() * kCount + lane() % kCount;
+  const Token<C::kGeneral> token(
+      pass, item.head, set, [&](int a) { return leg.runs[a]; }, corner, number);
+  int index = token.index;
+
+  if constexpr (C::kGeneral) {
+    const Traits traits = index == kNoToken ? Traits{} : read_traits(pass, item, set, token);
+    if (!traits.is_real) index = kNoToken;
+    if (lane() < kCount) {
+      stage.traits.is_real[number] = traits.is_real;
+      stage.traits.segments[number] = traits.segment;
+      stage.traits.dropout_codes[number] = traits.dropout_code;
+      stage.traits.bias_labels[number] = traits.bias_label;
+    }
+    if (threadIdx.x == 0)
+      unrolled<kAxes>([&](int a) { stage.traits.first_ranks[a] = token.ranks[a]; });
+  }
+  if constexpr (C::kRole == Role::kKeyGradient) {
+    const int64_t heads = pass.problem.heads;
+    const int64_t entry =
+        item.head.example * token_count(set) * heads + item.head.head + index * heads;
+    if (lane() < kCount) {
+      start_copy<uint2>(stage.statistics + number, pass.scratch.statistics + entry,
+                        index != kNoToken);
+    }
+  }
+  gather<kCount, 2>(stage.tiles, leg.sources, warp() * kCount, index);
+  if (C::is_keeper()) stage.in_window[C::own_row()] = window_bits(shared.sights, set.shape, corner);
+}
+
+// Calls `visit(columns, stage, mask)` on the whole block for each tile of each leg. The rows'
+// vectors have arrived by then.
+template <class C, class Visit>
+JAX_ATTN_DEVICE void walk(const Pass& pass, Shared<C>& shared, const Rows<C>& rows, Visit visit) {
+  const Item& item = shared.item;
+  const bool overlaps = pass.stages == 2;
+  int legs = 1;
+  if constexpr (C::kGeneral) legs = __syncthreads_or(rows.traits.is_real) ? pass.leg_count : 0;
+
+#pragma unroll 1
+  for (int l = 0; l < legs; ++l) {
+    const TokenSet& columns = pass.legs[l];
+    if (C::is_keeper()) find_sight(pass, l, rows, shared);
+    Corner first;
+    unsigned left = first_tile(item, item.legs[l], columns.shape, first);
+    if (threadIdx.x == 0) shared.corners[left % 2] = first;
+    int fetched = -1;  // the stage that is on its way
+
+#pragma unroll 1
+    while (left > 0 || fetched >= 0) {
+      const int ready = fetched;
+      if (ready >= 0) wait_for_copies();
+      // One barrier publishes the tile that is ready and retires the one before it.
+      __syncthreads();
+
+      fetched = -1;
+      if (left > 0 && (overlaps || ready < 0)) {
+        fetched = ready == 0;
+        const Corner corner = shared.corners[left-- % 2];
+        fetch(pass, shared, l, corner, shared.stages[fetched]);
+        if (threadIdx.x == 0)
+          shared.corners[left % 2] = next_tile(corner, item.legs[l], columns.shape);
+      }
+      if (ready < 0) continue;
+
+      Stage<C>& stage = shared.stages[ready];
+      TileMask<C> mask = {stage.in_window[C::own_row()]};
+      if constexpr (C::kGeneral) {
+        const bool has_segments = pass.problem.segment_ids &&
+                                  columns.layout != Layout::kAdditional &&
+                                  pass.rows.layout != Layout::kAdditional;
+        mask.restrict_to(stage.traits, rows.traits, has_segments);
+      }
+      visit(columns, stage, mask);
+    }
+  }
+  // With no tile at all, the rows are still on their way.
+  wait_for_copies();
+}
+
+}  // namespace jax_attn::cuda

@@ -1,0 +1,68 @@
+// Tiles of token vectors in shared memory, and the copies that gather them from anywhere.
+#pragma once
+
+#include "cuda/copies.cuh"
+#include "cuda/warp.cuh"
+
+namespace jax_attn::cuda {
+
+constexpr int kChunkBytes = 16;
+constexpr int kNoToken = -1;
+
+// One head's vectors in one example. Token t's is the `chunks` chunks from `base + t * pitch`.
+struct alignas(16) Source {
+  const char* base;
+  uint32_t pitch;
+  int chunks;
+};
+
+// Rows of 16-byte chunks, permuted within each 128-byte line so that the same chunk of eight
+// adjacent rows lies in eight different groups of banks.
+template <int kRows, int kRowBytes>
+struct alignas(128) SharedTile {
+  static constexpr int kChunks = kRowBytes / kChunkBytes;
+  static_assert(kChunks >= 4 && (kChunks & (kChunks - 1)) == 0);
+
+  char bytes[kRows * kRowBytes];
+
+  JAX_ATTN_DEVICE static constexpr uint32_t offset(uint32_t row, uint32_t chunk) {
+    const uint32_t twist = kChunks == 4 ? row / 2 % 4 : row % 8;
+    return row * kRowBytes + (chunk ^ twist) * kChunkBytes;
+  }
+
+  // The chunk that is `rows` and `chunks` past a lane's own offset. They are constants, and must
+  // share no bit with the lane's row and chunk: all but one XOR then folds into the instruction.
+  JAX_ATTN_DEVICE char* at(uint32_t own, int rows, int chunks) {
+    const uint32_t step = offset(rows, chunks);
+    return bytes + (own ^ (step % 128)) + step / 128 * 128;
+  }
+};
+
+// A warp fills `kCount` rows of each tile, from `first_row` on, with the tokens that its first
+// `kCount` lanes name. Whatever no token covers becomes zero, so padding never enters a product.
+template <int kCount, int kTiles, class Tile>
+JAX_ATTN_DEVICE void gather(Tile* tiles, const Source* sources, int first_row, int token) {
+  constexpr int kAcross = Tile::kChunks < kLanes ? Tile::kChunks : kLanes, kDown = kLanes / kAcross;
+  static_assert(kCount % kDown == 0 && kCount <= kLanes);
+  const int row = lane() / kAcross, chunk = lane() % kAcross;
+  const uint32_t own = Tile::offset(first_row + row, chunk);
+  Source from[kTiles];
+  unrolled<kTiles>([&](int t) {
+    from[t] = sources[t];
+    from[t].base += chunk * kChunkBytes;
+  });
+
+  unrolled<kCount / kDown>([&](int i) {
+    const int index = __shfl_sync(kAllLanes, token, i * kDown + row);
+    unrolled<kTiles>([&](int t) {
+      const char* vector = from[t].base + uint64_t{static_cast<uint32_t>(index)} * from[t].pitch;
+      unrolled<Tile::kChunks / kAcross>([&](int j) {
+        start_copy<uint4>(tiles[t].at(own, i * kDown, j * kAcross),
+                          vector + j * kAcross * kChunkBytes,
+                          index != kNoToken && j * kAcross + chunk < from[t].chunks);
+      });
+    });
+  });
+}
+
+}  // namespace jax_attn::cuda

@@ -1,0 +1,60 @@
+// Lanes, and the accumulators that a warp holds between them.
+#pragma once
+
+#include <cmath>
+
+#include "cuda/ptx.cuh"
+
+namespace jax_attn::cuda {
+
+constexpr int kLanes = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
+constexpr float kInfinity = INFINITY;
+
+JAX_ATTN_DEVICE int lane() { return ptx::thread_index() % kLanes; }
+JAX_ATTN_DEVICE int warp() { return ptx::thread_index() / kLanes; }
+
+// A quad is the four adjacent lanes that share an accumulator's rows.
+JAX_ATTN_DEVICE int quad() { return lane() / 4; }
+JAX_ATTN_DEVICE int lane_in_quad() { return ptx::thread_index() % 4; }
+
+JAX_ATTN_DEVICE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+JAX_ATTN_DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+// Calls `body(0)` to `body(kCount - 1)` with no loop left, so that arrays stay in registers.
+template <int kCount, class Body>
+JAX_ATTN_DEVICE void unrolled(Body body) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) body(i);
+}
+
+// A matrix of `kBands` bands of 16 rows, laid out as the tensor cores accumulate it. A lane holds
+// kRows x kWidth elements, and its (r, j) is the matrix's (row(r), column(j)).
+template <int kBands, int kColumns>
+struct Fragment {
+  static constexpr int kRows = 2 * kBands, kWidth = kColumns / 4;
+
+  float blocks[kBands][kColumns / 8][4] = {};
+
+  JAX_ATTN_DEVICE static int row(int r) { return 8 * r + quad(); }
+  JAX_ATTN_DEVICE static int column(int j) { return column_offset(j) + 2 * lane_in_quad(); }
+  JAX_ATTN_DEVICE static constexpr int column_offset(int j) { return j / 2 * 8 + j % 2; }
+
+  JAX_ATTN_DEVICE float& operator()(int r, int j) {
+    return blocks[r / 2][j / 2][r % 2 * 2 + j % 2];
+  }
+
+  template <class Body>
+  JAX_ATTN_DEVICE void for_each(Body body) {
+    unrolled<kWidth>([&](int j) { unrolled<kRows>([&](int r) { body((*this)(r, j), r, j); }); });
+  }
+};
+
+}  // namespace jax_attn::cuda

@@ -1,0 +1,121 @@
+"""The `"cuda"` back end: descriptors and custom calls for the handlers in `cuda/handlers.cc`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+from jax.typing import DTypeLike
+
+from jax_attn._backends import extension, results
+from jax_attn._backends.custom_call import call, gradient_types, local_descriptors, local_operands
+from jax_attn._backends.operands import AXES, LocalData, LocalInputs, LocalSpec, matmul_precision
+
+# The values of `jax.default_matmul_precision` that ask for no more than TF32 gives.
+_TF32_SUFFICES = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
+
+
+def device_obstacle(dtype: DTypeLike) -> str | None:
+    """Why one of this process's GPUs cannot run the kernels, if one cannot."""
+    try:
+        architectures = list(map(extension.cuda().code_architecture, extension.gpu_ordinals()))
+    except RuntimeError as error:
+        return str(error)
+    if jnp.dtype(dtype) != jnp.float16 and any(a < 80 for a in architectures):
+        return (
+            "kernels built for sm_75 take float16 alone; use that, or on a newer GPU reinstall "
+            "jax_attn with its architecture in JAX_ATTN_CUDA_ARCHS"
+        )
+    return None
+
+
+def shape_obstacle(inputs: Any) -> str | None:
+    if not isinstance(inputs, LocalInputs):
+        return "self-referential attention has no CUDA kernels"
+    module = extension.cuda()
+    shapes = _example_shapes(inputs)
+    if not all(isinstance(size, int) for size in jax.tree.leaves(shapes)):
+        return "its workspace needs the number of tokens and heads, and those are symbolic"
+    if max(shapes["head_dim"], shapes["value_dim"]) > module.max_dim:
+        return f"its kernels take a head_dim up to {module.max_dim}"
+    grids = (shapes["queries"], shapes["keys"], shapes["bias_shape"], [shapes["additional"]])
+    if any(math.prod(max(size, 1) for size in grid) > module.max_tokens for grid in grids):
+        return f"its kernels take up to {module.max_tokens:,} tokens in one example"
+    return None
+
+
+def _example_shapes(inputs: LocalInputs) -> dict[str, Any]:
+    *queries, heads, head_dim = inputs.query.shape[-AXES - 2 :]
+    *keys, kv_heads, value_dim = inputs.value.shape[-AXES - 2 :]
+    return {
+        "queries": queries,
+        "keys": keys,
+        "bias_shape": (0,) * AXES if inputs.bias is None else inputs.bias.shape[-AXES:],
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "head_dim": head_dim,
+        "value_dim": value_dim,
+        "additional": 0 if inputs.additional_keys is None else inputs.additional_keys.shape[-3],
+    }
+
+
+def _widen(vectors: Array) -> Array:
+    """Pads with zeros, so that every vector starts where an asynchronous copy can."""
+    missing = -vectors.shape[-1] % extension.cuda().dim_step
+    return jnp.pad(vectors, [(0, 0)] * (vectors.ndim - 1) + [(0, missing)]) if missing else vectors
+
+
+def _widen_inputs(inputs: LocalInputs) -> LocalInputs:
+    return jax.tree.map(_widen, inputs._replace(bias=None))._replace(bias=inputs.bias)
+
+
+def _local_call(
+    inputs: LocalInputs,
+    data: LocalData,
+    spec: LocalSpec,
+    from_forward: Sequence[Array],
+    result_types: Sequence[ShapeDtypeStruct | None],
+) -> list[Array]:
+    module, is_backward = extension.cuda(), bool(from_forward)
+    descriptors = local_descriptors(module, spec)
+    descriptors["launch"] = module.LaunchRule(
+        **{f"dilation{a}": max(head[a] for head in spec.dilations) for a in range(AXES)},
+        exact_float32=matmul_precision() not in _TF32_SUFFICES,
+    )
+    words = module.local_workspace_words(
+        rules=[descriptors[f"axis{a}"] for a in range(AXES)],
+        has_globals=data.global_mask is not None,
+        is_backward=is_backward,
+        **_example_shapes(inputs),
+    )
+    _, *outputs = call(
+        f"jax_attn_cuda_local_{'backward' if is_backward else 'forward'}",
+        [*local_operands(inputs, data, spec), *from_forward],
+        [ShapeDtypeStruct((*data.frames.shape[:-2], words), jnp.uint32), *result_types],
+        descriptors,
+    )
+    return outputs
+
+
+def local_forward(
+    inputs: LocalInputs, data: LocalData, *, spec: LocalSpec, traced: bool
+) -> list[Array]:
+    wide = _widen_inputs(inputs)
+    out, lse = _local_call(wide, data, spec, [], results.local_attention(wide, spec, traced))
+    return [out[..., : inputs.value.shape[-1]], lse]
+
+
+def local_backward(
+    inputs: LocalInputs,
+    data: LocalData,
+    saved: Sequence[Array],
+    cotangents: Sequence[Array],
+    *,
+    spec: LocalSpec,
+) -> list[Array]:
+    wide = _widen_inputs(inputs)
+    from_forward = [x for out, lse in (saved, cotangents) for x in (_widen(out), lse)]
+    gradients = _local_call(wide, data, spec, from_forward, gradient_types(wide))
+    return [g[..., : x.shape[-1]] for g, x in zip(gradients, jax.tree.leaves(inputs), strict=True)]
