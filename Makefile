@@ -2,11 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := $(shell find common cpu -name '*.h' -o -name '*.cc')
-BUILD_FILES := pyproject.toml CMakeLists.txt common/CMakeLists.txt cpu/CMakeLists.txt
+sources = $(shell find $(1) -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+NATIVE := $(call sources,common cpu cuda)
+BUILD_FILES := pyproject.toml CMakeLists.txt cuda/settings.cmake $(wildcard */CMakeLists.txt)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint format bench clean
+.PHONY: demo test lint format bench cuda-report gpu-check clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m jax_attn demo $(ARGS)
@@ -18,15 +19,22 @@ lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(call sources,tests)
 
 format: $(VENV)/.test
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
-	@$(BIN)/clang-format -i $(NATIVE)
+	@$(BIN)/clang-format -i $(NATIVE) $(call sources,tests)
 
 bench: $(VENV)/.demo
 	$(BIN)/python -m benchmarks $(ARGS)
+
+cuda-report: $(VENV)/.test
+	$(BIN)/python -m tests.cuda.report
+
+# For a GPU host that has the dependencies already. It uses $(PYTHON) itself, and no network.
+gpu-check:
+	$(PYTHON) -m tests.cuda.gpu_check $(STAGES)
 
 clean:
 	rm -rf $(VENV) build
@@ -37,12 +45,16 @@ $(BIN)/pip:
 
 $(VENV)/.demo: $(NATIVE) $(BUILD_FILES) | $(BIN)/pip
 	@echo "Installing dependencies and compiling the kernels. This takes a minute or two."
+	nvidia-smi --list-gpus >/dev/null 2>&1 || export JAX_ATTN_CUDA=$${JAX_ATTN_CUDA:-off}; \
 	$(INSTALL) --editable ".[demo]"
 	@rm -f $(VENV)/.test
 	@touch $@
 
-# A superset of the demo's installation.
+# A superset of the demo's installation. Register counts depend on the compiler's version, so the
+# tests use the one that the `nvcc` extra names, which has to be there before the build.
 $(VENV)/.test: $(NATIVE) $(BUILD_FILES) | $(BIN)/pip
-	@echo "Installing dependencies and compiling the kernels. This takes a minute or two."
+	@echo "Installing dependencies and compiling the CPU and CUDA kernels. This takes a few minutes."
+	$(INSTALL) $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["nvcc"])')
+	CUDACXX=$$(realpath $(VENV)/lib/*/site-packages/nvidia/cu13/bin/nvcc) JAX_ATTN_CUDA=on JAX_ATTN_CUDA_ARCHS=90 \
 	$(INSTALL) --editable ".[test,lint]" --config-settings cmake.define.JAX_ATTN_TEST_WIDE=ON
 	@touch $@ $(VENV)/.demo

@@ -2,9 +2,11 @@ import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from tests.support.backends import TARGETS, selected
+from tests.support.backends import EXACT_TARGETS, HOST_TARGETS, ON_GPU, TARGETS, selected
 
 pytest.register_assert_rewrite("tests.support.accuracy")
+
+collect_ignore = [] if ON_GPU else ["cuda/test_on_a_gpu.py"]
 
 # Shrinking would compile a program for every attempt.
 settings.register_profile(
@@ -22,11 +24,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=TARGETS)
-def backend(request):
-    """Each back end, and the cpu one with each instruction set that this machine has."""
-    with selected(request.param) as name:
-        yield name
+def _each_of(targets):
+    @pytest.fixture(params=targets)
+    def fixture(request):
+        with selected(request.param) as name:
+            yield name
+
+    return fixture
+
+
+# Each back end: the cpu one with each instruction set, and the cuda one at each precision.
+backend = _each_of(TARGETS)
+exact_backend = _each_of(EXACT_TARGETS)  # those with float32's accuracy
+host_backend = _each_of(HOST_TARGETS)
 
 
 @pytest.fixture(params=["cpu", "xla"])
@@ -48,7 +58,9 @@ def pytest_collection_modifyitems(items):
 
     def place(item):
         params = getattr(getattr(item, "callspec", None), "indices", {})
-        others = tuple(repr(item.callspec.params[name]) for name in params if name != "backend")
+        others = tuple(
+            repr(item.callspec.params[name]) for name in params if not name.endswith("backend")
+        )
         return places.setdefault((item.path, item.originalname, others), len(places))
 
     items.sort(key=place)

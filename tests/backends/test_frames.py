@@ -29,7 +29,7 @@ MARGIN = 4  # of NaN around the grid, where a halo would have no neighbour to co
     ],
     ids=["inside", "over the edges"],
 )
-def test_part_of_a_grid(queries, keys, backend):
+def test_part_of_a_grid(queries, keys, exact_backend):
     def cut(x, box):
         x = np.pad(x, [(MARGIN, MARGIN)] * 3 + [(0, 0)] * 2, constant_values=np.nan)
         return x[tuple(slice(begin + MARGIN, end + MARGIN) for begin, end in box)]
@@ -38,7 +38,7 @@ def test_part_of_a_grid(queries, keys, backend):
     inputs = LocalInputs(cut(q, queries), cut(k, keys), cut(v, keys), *[None] * 5, bias)
     frames = np.array([[a[0], b[0], n] for a, b, n in zip(queries, keys, GRID, strict=True)], "i4")
     data = LocalData(frames, *[None] * 4, head_seeds(WHOLE.data["dropout_rng"], (), heads=2))
-    run = quick_jit(lambda *operands: _backends.local_attention(*operands, SPEC, backend))
+    run = quick_jit(lambda *operands: _backends.local_attention(*operands, SPEC, exact_backend))
 
     want = np.nan_to_num(cut(accuracy.exact(WHOLE)["output"], queries))
     np.testing.assert_allclose(run(inputs, data)[0], want, atol=1e-5)

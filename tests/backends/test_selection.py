@@ -10,9 +10,11 @@ import pytest
 
 import jax_attn
 from jax_attn._backends import extension, selection
+from tests import emulator
 from tests.support import accuracy, cases
 
 X = np.ones((1, 8, 1, 4), np.float32)
+LOAD_CUDA = extension.load_cuda.__wrapped__  # before the emulator takes its place
 
 
 def attend(backend):
@@ -53,9 +55,9 @@ def test_handlers_are_not_registered_with_an_older_jaxlib(fresh):
         attend("cpu")(X)
 
 
-def lower(backend, platform):
+def lower(backend, platform, x=X):
     program = jax.jit(jax.grad(lambda x: attend(backend)(x).sum()))
-    return program.trace(X).lower(lowering_platforms=(platform,)).as_text()
+    return program.trace(x).lower(lowering_platforms=(platform,)).as_text()
 
 
 def test_a_tpu_gets_plain_xla_with_no_warning():
@@ -63,12 +65,66 @@ def test_a_tpu_gets_plain_xla_with_no_warning():
     assert "@jax_attn" not in lower(None, "tpu")
 
 
-@pytest.mark.usefixtures("fresh")
-def test_a_gpu_gets_plain_xla_with_a_warning():
-    with pytest.warns(RuntimeWarning, match="no CUDA kernels"):
-        assert "@jax_attn" not in lower(None, "cuda")
-    with pytest.raises(ValueError, match=r"backend='cuda' cannot run.*no CUDA kernels"):
-        attend("cuda")(X)
+@pytest.fixture
+def gpu_host(fresh):
+    """As on a machine whose GPU is the emulator's chip."""
+    emulator.install()
+    loaded = extension.load_cuda()._replace(platform="cuda")
+    fresh.setattr(extension, "load_cuda", lambda: loaded)
+    return fresh
+
+
+def assert_falls_back(reason, x=X):
+    with pytest.warns(RuntimeWarning, match=f"'xla' back end on cuda.*{reason}") as caught:
+        programs = [lower(None, "cuda", x), lower(None, "cuda", x[:, 1:])]
+    assert len(caught) == 1
+    assert not any("@jax_attn" in program for program in programs)
+    with pytest.raises(ValueError, match=f"backend='cuda' cannot run.*{reason}"):
+        lower("cuda", "cuda", x)
+
+
+def test_without_the_cuda_extension(fresh):
+    fresh.setitem(sys.modules, "jax_attn._cuda", None)
+    fresh.setattr(extension, "load_cuda", LOAD_CUDA)
+    assert_falls_back("did not load.*nvcc on PATH and JAX_ATTN_CUDA=on")
+
+
+@pytest.mark.usefixtures("gpu_host")
+def test_on_a_gpu_that_the_build_does_not_cover():
+    with emulator.chip(86, code_architecture=0):
+        assert_falls_back("built for the emulator.*this sm_86 GPU.*JAX_ATTN_CUDA_ARCHS=86")
+
+
+@pytest.mark.usefixtures("gpu_host")
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_code_for_sm_75_declines_all_but_float16(architecture):
+    with emulator.chip(architecture, code_architecture=75):
+        assert_falls_back("take float16 alone")
+        assert "@jax_attn_cuda_local_backward" in lower(None, "cuda", X.astype(np.float16))
+
+
+@pytest.mark.usefixtures("gpu_host")
+def test_past_the_cuda_kernels_widest_head():
+    assert_falls_back("head_dim up to 256", np.ones((1, 8, 1, 257), np.float32))
+
+
+@pytest.mark.usefixtures("gpu_host")
+def test_cuda_is_refused_on_another_platform():
+    with pytest.raises(ValueError, match=r"backend='cuda' cannot run.*compiled for cpu"):
+        lower("cuda", "cpu")
+
+
+@pytest.mark.usefixtures("gpu_host")
+def test_the_cuda_kernels_take_a_symbolic_batch_and_no_symbolic_length():
+    checks = [jax.export.DisabledSafetyCheck.custom_call("jax_attn_cuda_local_forward")]
+
+    def export(shape):
+        x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float32)
+        return jax.export.export(attend("cuda"), platforms=["cuda"], disabled_checks=checks)(x)
+
+    assert "@jax_attn_cuda_local_forward" in export("b, 8, 1, 4").mlir_module()
+    with pytest.raises(ValueError, match="symbolic"):
+        export("1, n, 1, 4")
 
 
 def test_cpu_is_refused_on_another_platform():

@@ -33,8 +33,8 @@ def assert_values(got, want):
         ({"window": None, "segment_ids": [POSITIONS // 4 * 2**32]}, [1.5] * 4 + [5.5] * 4),
     ],
 )
-def test_windowed_ramp(options, want, backend):
-    assert_values(windowed_attention(*ramp(), **options, backend=backend), want)
+def test_windowed_ramp(options, want, exact_backend):
+    assert_values(windowed_attention(*ramp(), **options, backend=exact_backend), want)
 
 
 def test_a_huge_window_compiles_to_no_more_work_than_a_full_one():
@@ -45,23 +45,23 @@ def test_a_huge_window_compiles_to_no_more_work_than_a_full_one():
     assert flops(2**31 - 1) == flops(8) == flops(7)
 
 
-def test_a_single_query_is_the_last_position(backend):
+def test_a_single_query_is_the_last_position(exact_backend):
     query, key, value = ramp()
-    assert_values(windowed_attention(query[:, :1], key, value, (2, 0), backend=backend), [6])
+    assert_values(windowed_attention(query[:, :1], key, value, (2, 0), backend=exact_backend), [6])
 
 
-def test_each_head_has_its_own_dilation(backend):
-    out = windowed_attention(*ramp(heads=2), (1, 0), dilation=(1, 2), backend=backend)
+def test_each_head_has_its_own_dilation(exact_backend):
+    out = windowed_attention(*ramp(heads=2), (1, 0), dilation=(1, 2), backend=exact_backend)
     assert_values(out[:, :, 0], [0, 0.5, 1.5, 2.5, 3.5, 4.5, 5.5, 6.5])
     assert_values(out[:, :, 1], [0, 1, 1, 2, 3, 4, 5, 6])
 
 
 @pytest.mark.parametrize(("real", "want"), [(3, [0.5, 1, 1.5, 0, 0, 0, 0, 0]), (0, [0] * 8)])
-def test_nan_in_the_padding_changes_nothing(real, want, backend):
+def test_nan_in_the_padding_changes_nothing(real, want, exact_backend):
     mask = real > POSITIONS[None]
     qkv = [np.where(mask[..., None, None], x, np.float32("nan")) for x in ramp()]
     out, pull_back = jax.vjp(
-        lambda *qkv: windowed_attention(*qkv, 1, token_mask=mask, backend=backend), *qkv
+        lambda *qkv: windowed_attention(*qkv, 1, token_mask=mask, backend=exact_backend), *qkv
     )
     assert_values(out, want)
     for gradient in pull_back(jnp.ones_like(out)):
@@ -79,15 +79,15 @@ def test_nan_in_the_padding_changes_nothing(real, want, backend):
         (8, {"kernel_size": (4,)}, [1.5, 1.5, 1.5, 2.5, 3.5, 4.5, 5.5, 5.5]),
     ],
 )
-def test_neighborhood_ramp(length, options, want, backend):
-    assert_values(neighborhood_attention(*ramp(length), **options, backend=backend), want)
+def test_neighborhood_ramp(length, options, want, exact_backend):
+    assert_values(neighborhood_attention(*ramp(length), **options, backend=exact_backend), want)
 
 
 SEVEN_STEPS = cases.self_referential(7, 5, reset=np.arange(7) == 3)
 
 
 @pytest.mark.parametrize("cut", range(8))
-def test_a_sequence_cut_anywhere_equals_one_pass(cut, backend):
+def test_a_sequence_cut_anywhere_equals_one_pass(cut, exact_backend):
     def in_two_calls(x, weights, reset, return_state):
         pieces, state = [], None
         for part in (slice(cut), slice(cut, None)):
@@ -97,7 +97,7 @@ def test_a_sequence_cut_anywhere_equals_one_pass(cut, backend):
                 state=state,
                 reset=reset[:, part],
                 return_state=return_state,
-                backend=backend,
+                backend=exact_backend,
             )
             pieces.append(y)
         return jnp.concatenate(pieces, axis=1), state

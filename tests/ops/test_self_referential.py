@@ -34,8 +34,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_feature(name, backend):
-    accuracy.check(CASES[name], backend)
+def test_feature(name, host_backend):
+    accuracy.check(CASES[name], host_backend)
 
 
 EVERYTHING = {
@@ -47,5 +47,5 @@ EVERYTHING = {
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_feature_at_once(dtype, backend):
-    accuracy.check(EVERYTHING[dtype], backend)
+def test_every_feature_at_once(dtype, host_backend):
+    accuracy.check(EVERYTHING[dtype], host_backend)

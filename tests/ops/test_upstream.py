@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_attn
+from tests.support.backends import selected
 from tests.support.compiling import quick_jit
 
 FILES = sorted((Path(__file__).parents[1] / "data" / "upstream").glob("*.npz"))
@@ -17,7 +18,7 @@ def test_the_recordings_are_there():
     assert {path.name.split("_")[0] for path in FILES} == {"neighborhood", "self", "windowed"}
 
 
-@pytest.mark.parametrize("implementation", ["reference", "cpu", "xla"])
+@pytest.mark.parametrize("implementation", ["reference", "cpu", "xla", "cuda-highest"])
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_agrees_with_upstream(path, implementation):
     with np.load(path) as file:
@@ -34,14 +35,15 @@ def test_agrees_with_upstream(path, implementation):
         if implementation == "reference":
             return getattr(jax_attn.reference, meta["function"])(**arguments, **meta["options"])
         operation = getattr(jax_attn, meta["function"])
-        return operation(**arguments, **meta["options"], backend=implementation)
+        return operation(**arguments, **meta["options"], backend=backend)
 
     @quick_jit
     def run(inputs):
         out, pull_back = jax.vjp(call, inputs)
         return {"out": out, **pull_back(arrays["cotangent"].astype(np.float32))[0]}
 
-    got = run({name: x.astype(np.float32) for name, x in section("input.").items()})
+    with selected(implementation) as backend:
+        got = jax.device_get(run({k: x.astype(np.float32) for k, x in section("input.").items()}))
     for name, want in {"out": arrays["out"], **section("grad.")}.items():
         # The recordings have float32 rounding errors of their own.
-        assert np.linalg.norm(np.asarray(got[name]) - want) <= 2e-5 * np.linalg.norm(want), name
+        assert np.linalg.norm(got[name] - want) <= 2e-5 * np.linalg.norm(want), name

@@ -114,7 +114,6 @@ HEAD_DIMS = {
         (64, 64, "float32"),
         (80, 112, "float16"),
         (256, 256, "float32"),
-        (301, 2, "float32"),
     ]
 }
 
@@ -122,6 +121,13 @@ HEAD_DIMS = {
 @pytest.mark.parametrize("dim", HEAD_DIMS)
 def test_head_dim(dim, backend):
     accuracy.check(HEAD_DIMS[dim], backend)
+
+
+WIDEST = windowed(37, 9, dim=301, value_dim=2)
+
+
+def test_head_dim_beyond_the_cuda_kernels(host_backend):
+    accuracy.check(WIDEST, host_backend)
 
 
 def _with_infinite_bias():

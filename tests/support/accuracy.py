@@ -2,8 +2,9 @@
 
 In L2 norm against the float64 reference, an output may be off by twice the yardstick's error and a
 gradient by three times, plus four units of rounding for each element. The yardstick is the
-reference in float32, rounding to the inputs' dtype what a fused kernel may round: every matmul
-operand, and the output, from which it also takes `rowsum(dO * O)`.
+reference in float32, rounding to the kernel's operand precision what a fused kernel may round:
+every matmul operand, and the output, from which it also takes `rowsum(dO * O)`. That precision is
+the inputs' dtype, or TF32 for float32 on `"cuda"` at the default matmul precision.
 """
 
 import functools
@@ -15,21 +16,25 @@ import numpy as np
 
 import jax_attn
 from jax_attn.reference import _dense
+from tests.support.backends import HOST
+
+TF32_BITS = 10
 
 
-def _rounding_attend(dtype):
+def _rounding_attend(bits):
     def rounded(x):
         # XLA may remove a pair of casts, and keeps this.
-        return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=jnp.finfo(dtype).nmant)
+        return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=bits)
 
     def forward(q, k, v, pairs, scoring):
+        q, k, v = map(rounded, (q, k, v))
         probabilities, lse = _dense.softmax(q @ k.mT, pairs, scoring)
         out = rounded(rounded(probabilities * pairs.dropout) @ v)
         return (out, lse), (q, k, v, pairs, probabilities, out, lse)
 
     def backward(scoring, saved, cotangents):
         q, k, v, pairs, probabilities, out, lse = saved
-        d_out, d_lse = cotangents
+        d_out, d_lse = rounded(cotangents[0]), cotangents[1]
         baseline = (d_out * out).sum(-1) - jnp.where(lse == -jnp.inf, 0, d_lse)
         d_logits = probabilities * (d_out @ v.mT * pairs.dropout - baseline[..., None])
         d_scores = d_logits
@@ -47,7 +52,8 @@ def _rounding_attend(dtype):
 def _run_reference(case, dtype):
     inputs, cotangents = jax.tree.map(lambda x: x.astype(dtype), (case.inputs, case.cotangents))
     program = case.program(getattr(jax_attn.reference, case.operation))
-    return jax.device_get(program(inputs, case.data, cotangents))
+    with jax.default_device(HOST), jax.default_matmul_precision("highest"):
+        return jax.device_get(program(inputs, case.data, cotangents))
 
 
 @functools.lru_cache(maxsize=4)
@@ -57,9 +63,15 @@ def exact(case):
 
 
 @functools.lru_cache(maxsize=4)
-def _yardstick(case):
-    with mock.patch.object(_dense, "attend", _rounding_attend(case.dtype)):
+def _yardstick(case, bits):
+    with mock.patch.object(_dense, "attend", _rounding_attend(bits)):
         return _run_reference(case, np.float32)
+
+
+def _operand_bits(case, backend):
+    bits = jnp.finfo(case.dtype).nmant
+    may_use_tf32 = backend == "cuda" and jax.config.jax_default_matmul_precision != "highest"
+    return min(bits, TF32_BITS) if may_use_tf32 and "self" not in case.operation else bits
 
 
 @functools.lru_cache(maxsize=2)
@@ -71,11 +83,12 @@ def run(case, backend):
     return jax.device_get(_program(case, backend)(*case.arguments))
 
 
-def assert_follows_rule(case, results):
+def assert_follows_rule(case, results, backend=None):
+    yardstick = _yardstick(case, _operand_bits(case, backend))
     assert results.keys() == exact(case).keys()
     assert results["output"].dtype == case.dtype
     for name, got in results.items():
-        want, peer = exact(case)[name], _yardstick(case)[name].astype(got.dtype)
+        want, peer = exact(case)[name], yardstick[name].astype(got.dtype)
         assert got.shape == want.shape, name
         empty = want == -np.inf  # the log-sum-exp of a query that sees nothing
         np.testing.assert_array_equal(got == -np.inf, empty, err_msg=name)
@@ -100,5 +113,5 @@ def assert_padding_is_zero(case, results):
 
 def check(case, backend):
     results = run(case, backend)
-    assert_follows_rule(case, results)
+    assert_follows_rule(case, results, backend)
     assert_padding_is_zero(case, results)

@@ -1,0 +1,21 @@
+// The kernels that come closest to the limits of registers and shared memory.
+#include "cuda/local/kernel_set.cuh"
+
+namespace jax_attn::cuda {
+
+#define INSTANTIATE(Math, role, variant, dim)                              \
+  template __global__ void tiled<Math, Role::role, Variant::variant, dim>( \
+      const __grid_constant__ Pass)
+
+INSTANTIATE(Float16, kForward, kGeneral, 256);
+INSTANTIATE(Float16, kQueryGradient, kGeneral, 256);
+INSTANTIATE(Float16, kKeyGradient, kGeneral, 128);
+
+// An sm_75 never launches these.
+#if __CUDA_ARCH__ >= 800
+INSTANTIATE(BFloat16, kForward, kWide, 128);
+INSTANTIATE(BFloat16, kKeyGradient, kPlain, 128);
+INSTANTIATE(Tf32x3, kKeyGradient, kGeneral, 128);
+#endif
+
+}  // namespace jax_attn::cuda

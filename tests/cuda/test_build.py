@@ -1,0 +1,126 @@
+"""What nvcc makes of the kernels, and how the build decides what to make."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cuda import toolkit
+
+
+def spilling(kernels):
+    return {name: usage for name, usage in kernels.items() if usage["STACK"] or usage["LOCAL"]}
+
+
+def test_nothing_spills_on_sm_90():
+    kernels = toolkit.resources(toolkit.built_module())
+    assert sum(name.split()[-1].isdigit() and "recurrence" not in name for name in kernels) == 88
+    assert spilling(kernels) == {}
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 120])
+def test_the_most_demanding_kernels_spill_nowhere_else(architecture, tmp_path):
+    toolkit.compile_cubin(
+        Path(__file__).with_name("demanding.cuh"), architecture, tmp_path / "cubin"
+    )
+    kernels = toolkit.resources(tmp_path / "cubin")
+    assert min(usage["REG"] for usage in kernels.values()) > 64  # none is a bare trap
+    assert spilling(kernels) == {}
+
+
+def test_a_spill_would_show(tmp_path):
+    (source := tmp_path / "spills.cu").write_text("""
+        __global__ void __launch_bounds__(1024) spills(volatile float* x) {
+          float kept[99];
+          for (int i = 0; i < 99; ++i) kept[i] = x[i];
+          for (int i = 0; i < 99; ++i) x[i] = kept[98 - i];
+        }""")
+    toolkit.compile_cubin(source, 90, tmp_path / "cubin")
+    assert spilling(toolkit.resources(tmp_path / "cubin")).keys() == {"spills"}
+
+
+def test_no_kernel_has_an_atomic_and_there_is_ptx_for_newer_chips():
+    """With no race and no atomic, results cannot depend on the order in which threads run."""
+    ptx = toolkit.run("cuobjdump", "--dump-ptx", toolkit.built_module())
+    assert "mma.sync" in ptx
+    assert not re.search(r"\s(atom|red)\.", ptx)
+
+
+def test_lowering_for_cuda_holds_the_custom_calls():
+    """In a process of its own, with the module that nvcc built and no GPU."""
+    script = """
+import jax, numpy as np, jax_attn
+def loss(x):
+    return jax_attn.neighborhood_attention(x, x, x, (3, 3)).sum()
+x = np.ones((5, 7, 2, 19), np.float16)
+print(jax.jit(jax.grad(loss)).trace(x).lower(lowering_platforms=("cuda",)).as_text())
+"""
+    command = [sys.executable, "-W", "error", "-c", script]
+    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert re.findall(r"@jax_attn_(\w+)", text) == ["cuda_local_forward", "cuda_local_backward"]
+
+
+@pytest.fixture
+def configure(tmp_path):
+    """Runs the build's decisions alone, with an nvidia-smi that lists `gpus`."""
+
+    def run(gpus="", **variables):
+        smi = tmp_path / "nvidia-smi"
+        smi.write_text(f"#!/bin/sh\nprintf '{gpus}'\n")
+        smi.chmod(0o755)
+        (script := tmp_path / "script.cmake").write_text(f"""
+            cmake_minimum_required(VERSION 3.21)
+            set(PROJECT_SOURCE_DIR "{toolkit.ROOT}")
+            set(CMAKE_CXX_COMPILER "{shutil.which("g++")}")
+            include("{toolkit.ROOT}/cuda/settings.cmake")
+            message("builds: ${{BUILDS_CUDA}} ${{CMAKE_CUDA_ARCHITECTURES}}")""")
+        environment = {
+            "PATH": os.pathsep.join([str(tmp_path), os.environ["PATH"]]),
+            "CUDACXX": str(toolkit.find("nvcc")),
+            **variables,
+        }
+        command = [toolkit.find("cmake"), "-P", script]
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False
+        )
+        return done.returncode, " ".join(done.stderr.split())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("settings", "outcome"),
+    [
+        ({}, "TRUE 75-real;80-real;90-real;90-virtual"),
+        ({"gpus": r"8.9\n8.6\n8.9\n"}, "TRUE 86-real;89-real;89-virtual"),
+        ({"gpus": r"7.0\n19.0\n"}, "TRUE 121-real;121-virtual"),
+        (
+            {"gpus": "8.6", "JAX_ATTN_CUDA_ARCHS": "sm_120, 8.0"},
+            "TRUE 80-real;120-real;120-virtual",
+        ),
+        ({"JAX_ATTN_CUDA": "off"}, "FALSE"),
+        ({"CUDACXX": "/absent/nvcc"}, "FALSE"),
+    ],
+)
+def test_what_is_built(configure, settings, outcome):
+    assert configure(**settings) == (0, f"builds: {outcome}")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"JAX_ATTN_CUDA": "on", "CUDACXX": "/absent/nvcc"}, "no nvcc was found"),
+        ({"JAX_ATTN_CUDA": "on", "CUDACXX": "true"}, "is not nvcc 12 or newer"),
+        ({"JAX_ATTN_CUDA_ARCHS": "80", "CUDACXX": "/absent/nvcc"}, "no nvcc was found"),
+        ({"JAX_ATTN_CUDA": "yes"}, "must be on, off or unset"),
+        ({"JAX_ATTN_CUDA_ARCHS": "80 70"}, "has '70', and may have 75, 80"),
+    ],
+)
+def test_a_wish_that_cannot_be_met_stops_the_build(configure, settings, message):
+    status, output = configure(**settings)
+    assert status != 0
+    assert message in output

@@ -1,0 +1,75 @@
+"""The CUDA handlers check their own limits, and no operand's values can take a kernel astray."""
+
+import jax
+import numpy as np
+import pytest
+
+from jax_attn._backends import extension
+from tests import emulator
+from tests.backends.test_handlers import ABSENT, AXIS, FRAMES, OPERANDS, SCORE, ones
+
+X = ones(2, 1, 1, 7, 3, 8, dtype=np.float16)
+LAUNCH = {"dilation0": 1, "dilation1": 1, "dilation2": 1, "exact_float32": False}
+
+
+def train(x=X, axis=None, launch=None, words=4096, **changes):
+    """Gives the output and the values' gradient."""
+    with emulator.chip():
+        module = extension.cuda()
+        one = module.AxisRule(**AXIS | {"before": 0, "after": 0, "bias_center": 0}).attributes()
+        descriptors = {
+            **dict.fromkeys(["axis0", "axis1"], one),
+            "axis2": module.AxisRule(**AXIS | (axis or {})).attributes(),
+            "score": module.ScoreRule(**SCORE).attributes(),
+            "launch": module.LaunchRule(**LAUNCH | (launch or {})).attributes(),
+        }
+        operands = [*(OPERANDS | dict.fromkeys(["query", "key", "value"], x) | changes).values()]
+        workspace, lse = ones(words, dtype=np.uint32), ones(*x.shape[:-1])
+        forward = jax.ffi.ffi_call("jax_attn_cuda_local_forward", (workspace, x, lse))
+        _, *saved = forward(*operands, **descriptors)
+        backward = jax.ffi.ffi_call("jax_attn_cuda_local_backward", (workspace, *operands[:9]))
+        gradients = backward(*operands, *saved, x, lse, **descriptors)
+        return np.asarray(saved[0]), np.asarray(gradients[3])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": X[..., :5]}, "multiple of 8"),
+        ({"x": np.tile(X, 33)}, "up to 256"),
+        ({"words": 3}, "workspace is too small"),
+        ({"bias": ones(2, 3, 1, 1, 2)}, "must cover the window"),
+        ({"global_query": X, "global_key": X, "global_value": X}, "needs global_mask"),
+        ({"key": X[:1]}, r"key must be float16\[2, 1, 1, 7, 3, 8\]"),
+    ],
+)
+def test_local_attention_refuses(changes, message):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        train(**changes)
+
+
+def test_no_frame_or_dilation_leaves_the_buffers():
+    rng = np.random.default_rng(0)
+    extremes = np.array([-(2**31), -9, -1, 0, 0, 1, 2, 5, 7, 2**31 - 9, 2**31 - 1], np.int32)
+    seen = set()
+    for attempt in range(60):
+        frames = FRAMES.copy()
+        frames[:, 2] = rng.choice(extremes, (2, 3))
+        frames[1, attempt % 3] = rng.choice(extremes[2:7], 3)
+        reach = 2**31 - 1 if attempt % 4 < 2 else 1
+        out, d_value = train(
+            axis={
+                "shifts": attempt % 2 == 0,
+                "before": reach,
+                "after": reach,
+                "causal": attempt % 5 == 0,
+            },
+            launch={"dilation2": [1, 1, -5, 2**31 - 1][attempt // 2 % 4]},
+            frames=frames,
+            dilation=rng.choice(extremes, (2, 3, 3)),
+            global_mask=rng.random((2, 1, 1, 7)) < 0.2 if attempt % 3 else ABSENT,
+        )
+        seen |= set(np.round(out, 2).ravel().tolist())
+        # Each real query's weights add up to 1.
+        np.testing.assert_allclose(d_value.sum(3, np.float32), out.sum(3, np.float32), atol=0.02)
+    assert seen == {0, 1}  # padding, or a mean of ones

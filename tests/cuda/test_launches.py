@@ -1,0 +1,117 @@
+"""The host's side, on emulated chips: limits, huge problems and errors."""
+
+import itertools
+import mmap
+
+import jax
+import numpy as np
+import pytest
+
+import jax_attn
+from tests import emulator
+from tests.support import accuracy, cases
+from tests.support.compiling import quick_jit
+
+XLA_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("precision", ["default", "highest"])
+def test_every_kernel_fits_every_chip(dtype, precision):
+    def every_launch(x):
+        def attend(x, softcap):
+            return jax_attn.windowed_attention(x, x, x, None, softcap=softcap, backend="cuda").sum()
+
+        sizes = itertools.product((32, 64, 128, 256), (None, 1.0))
+        return [jax.grad(attend)(x[..., :dim], softcap) for dim, softcap in sizes]
+
+    program = quick_jit(every_launch)
+    for architecture, kibibytes in emulator.SHARED_LIMITS.items():
+        if architecture == 75 and dtype != "float16":
+            continue
+        chip = emulator.chip(architecture, multiprocessors=1, last_blocks=0)
+        with chip as launches, jax.default_matmul_precision(precision):
+            jax.block_until_ready(program(np.zeros((256, 1, 256), dtype)))
+            sizes = [launch.shared_bytes for launch in launches() if launch.row_tile]
+        assert len(sizes) == 3 * 8
+        assert max(sizes) <= kibibytes * 1024
+
+
+def untouched_zeros(shape):
+    """Takes no memory until it is written, and JAX uses it in place."""
+    return np.frombuffer(mmap.mmap(-1, 2 * int(np.prod(shape))), np.float16).reshape(shape)
+
+
+def test_beyond_65535_examples_and_2_to_the_31_elements():
+    """Only the last example's blocks run. With fewer axes, XLA would copy the whole results."""
+    case = cases.neighborhood((1, 1, 128), (1, 1, 7), batch=(), heads=1, dim=256, dtype="float16")
+    case.inputs["key"] = case.inputs["value"] = x = case.inputs["query"]
+    case.cotangents[0][:], case.cotangents[1][:] = x, 0
+    huge = untouched_zeros((66_000, *x.shape))
+    huge[-1] = x
+
+    def step(x):
+        inputs = dict.fromkeys(case.inputs, x)
+        run = case.step(jax_attn.neighborhood_attention, backend="cuda")
+        return run(inputs, {}, (x, jax.numpy.zeros(x.shape[:-1])))
+
+    with emulator.chip(multiprocessors=2**20, last_blocks=2):
+        results = {
+            name: np.asarray(x)[-1] for name, x in jax.jit(step)(jax.device_put(huge)).items()
+        }
+    assert huge.size > 2**31
+    accuracy.assert_follows_rule(case, results)
+
+
+def test_one_example_beyond_2_to_the_31_elements():
+    huge = untouched_zeros((2**23 + 64, 1, 256))
+    tail = huge[-128:] = np.random.default_rng(0).standard_normal((128, 1, 256)).astype(np.float16)
+    ending = jax.jit(lambda x: jax_attn.windowed_attention(x, x, x, 5, backend="cuda")[-64:])
+    with emulator.chip(last_blocks=1):
+        got = np.asarray(ending(jax.device_put(huge)))
+        np.testing.assert_array_equal(got, ending(tail))
+    assert np.abs(got - tail[-64:]).max() < 0.05  # each token mostly attends to itself
+
+
+def test_every_error_of_cudas_becomes_an_error_of_xlas():
+    case = cases.windowed(
+        9, 2, dim=128, kv_heads=1, bias=True, global_mask=0.5, global_qkv=True, additional=2
+    )
+    with emulator.chip(last_blocks=0):
+        program = (
+            case.program(jax_attn.windowed_attention, backend="cuda")
+            .lower(*case.arguments)
+            .compile()
+        )
+    with emulator.chip(last_blocks=0):
+        jax.block_until_ready(program(*case.arguments))
+        calls = emulator.controls().calls()
+    assert calls > 30
+    for call in range(calls):
+        with (
+            emulator.chip(last_blocks=0, failing_call=call),
+            pytest.raises(XLA_ERRORS, match=r"jax_attn local attention: .*unknown error"),
+        ):
+            jax.block_until_ready(program(*case.arguments))
+
+
+@pytest.mark.parametrize(
+    ("chip", "message"),
+    [
+        (
+            {"architecture": 86, "code_architecture": 0},
+            "built for the emulator.*JAX_ATTN_CUDA_ARCHS=86",
+        ),
+        ({"architecture": 75}, "take float16 alone"),
+    ],
+)
+def test_a_program_that_was_compiled_for_another_gpu_is_refused(chip, message):
+    case = cases.windowed(9, 2)
+    with emulator.chip():
+        program = (
+            case.program(jax_attn.windowed_attention, backend="cuda")
+            .lower(*case.arguments)
+            .compile()
+        )
+    with emulator.chip(**chip), pytest.raises(XLA_ERRORS, match=message):
+        jax.block_until_ready(program(*case.arguments))

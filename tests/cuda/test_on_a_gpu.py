@@ -1,0 +1,63 @@
+"""What only a real GPU can show. `make gpu-check` alone collects this file."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_attn
+from tests.cuda.test_kernels import FEATURES
+from tests.support import accuracy, cases
+from tests.support.backends import on_cuda
+
+SMALL = {
+    "plain": cases.neighborhood((9, 11), (5, 4), dim=64, dtype="bfloat16"),
+    "features": cases.windowed(
+        150, 9, kv_heads=1, global_mask=0.05, segments=0.02, dtype="float16", **FEATURES
+    ),
+    "split": cases.windowed(1100, None, queries=3, batch=(1,), heads=1, dim=136),
+}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_small_cases(name):
+    """Few enough for compute-sanitizer."""
+    with on_cuda() as backend:
+        accuracy.check(SMALL[name], backend)
+
+
+BUSY = {
+    "windowed": cases.windowed(
+        9001, 300, kv_heads=1, global_mask=0.01, dtype="bfloat16", **FEATURES
+    ),
+    "neighborhood": cases.neighborhood((161, 167), (9, 9), heads=3, dim=64, bias=True),
+    "wide": cases.neighborhood((20000,), (999,), dim=128, dtype="float16"),
+}
+
+
+@pytest.mark.parametrize("name", BUSY)
+def test_results_repeat_bit_for_bit(name):
+    with on_cuda() as backend:
+        first, *others = (accuracy.run(BUSY[name], backend) for _ in range(6))
+    for other in others:
+        np.testing.assert_equal(other, first)
+
+
+def test_none_chooses_the_kernels():
+    case = SMALL["plain"]
+    with on_cuda():
+        program = case.program(jax_attn.neighborhood_attention).lower(*case.arguments)
+    assert "@jax_attn_cuda_local_backward" in program.as_text()
+
+
+@pytest.mark.parametrize("copies", [70_000, 2**31 // (64 * 64) + 1])
+def test_beyond_65535_examples_and_2_to_the_31_elements(copies):
+    case = cases.windowed(64, 3, batch=(), heads=1, dim=64, dtype="float16")
+
+    def on_copies(query, key, value, **options):
+        qkv = (jnp.broadcast_to(x, (copies, *x.shape)) for x in (query, key, value))
+        return tuple(x[-1] for x in jax_attn.windowed_attention(*qkv, **options, backend="cuda"))
+
+    with on_cuda():
+        results = jax.device_get(case.program(on_copies)(*case.arguments))
+    accuracy.assert_follows_rule(case, results)

@@ -1,0 +1,66 @@
+"""What the kernels issue. These are counts, and nothing here is timed."""
+
+import numpy as np
+import pytest
+
+from tests import emulator
+from tests.cuda import toolkit
+from tests.cuda.schedule import BENCHMARKS, Problem
+from tests.support import accuracy, cases
+
+
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_few_products_are_wasted(name):
+    problem, most = BENCHMARKS[name]
+    forward, *_ = problem.train(last_blocks=0)
+    assert 1 <= problem.issued_pairs(forward) / problem.useful_pairs <= most
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(1, (500,), 1, 64, (400,)),
+        Problem(1, (333,), 2, 32, (71,), shifts=False),
+        Problem(2, (19, 29), 1, 32, (7, 7)),
+        Problem(1, (5, 11, 13), 1, 32, (3, 4, 6)),
+    ],
+    ids=str,
+)
+def test_the_count_is_the_emulators(problem):
+    launches = problem.train(multiprocessors=1)
+    for launch, products in zip(launches, (2, 3, 4), strict=True):
+        assert launch.multiply_adds == products * problem.dim * problem.issued_pairs(launch)
+
+
+def launches_of(case, **chip):
+    with emulator.chip(**chip) as launches:
+        accuracy.run(case, "cuda")
+        return launches()
+
+
+def forward_work(**options):
+    launches = launches_of(
+        cases.windowed(512, None, batch=(1,), heads=1, dtype="float16", **options)
+    )
+    return sum(
+        launch.multiply_adds
+        for launch in launches
+        if "forward" in toolkit.short_name(launch.kernel)
+    )
+
+
+def test_tiles_that_masks_or_segments_empty_are_skipped():
+    position, whole = np.arange(512), 2 * 32 * 512**2
+    assert forward_work(token_mask=position < 128) == whole / 16
+    assert forward_work(segments=position // 64) == whole / 8
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dim", [32, 64, 256])
+@pytest.mark.parametrize(
+    "features", [{}, {"segments": 0.1, "dropout_rate": 0.1}], ids=["plain", "general"]
+)
+def test_shared_memory_has_no_bank_conflicts(dtype, dim, features):
+    case = cases.windowed(33, 9, batch=(1,), heads=1, dim=dim, dtype=dtype, **features)
+    tiled = [launch for launch in launches_of(case, counts_conflicts=True) if launch.row_tile]
+    assert [(launch.wavefronts > 0, launch.conflicts) for launch in tiled] == [(True, 0)] * 3

@@ -1,0 +1,74 @@
+"""Runs the unchanged source of `cuda/` on the host, and checks every access that a kernel makes.
+
+After `install()`, `backend="cuda"` works on XLA's CPU platform, through the real handlers.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+
+import jax
+
+from jax_attn._backends import extension
+from tests.emulator.build import build
+
+# Shared memory for one block, in KiB.
+SHARED_LIMITS = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    """See `Settings` in `native/machine.h`. By default it is an H100."""
+
+    architecture: int = 90
+    code_architecture: int | None = None
+    multiprocessors: int = 132
+    counts_conflicts: bool = False
+    last_blocks: int | None = None
+    failing_call: int | None = None
+
+
+@functools.cache
+def _module(name):
+    spec = importlib.util.spec_from_file_location(f"{__name__}.{name}", build())
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def controls():
+    return _module("_emulator")
+
+
+def configure(chip):
+    """Also forgets the launches so far."""
+    settings = dataclasses.asdict(chip)
+    if chip.code_architecture is None:
+        settings["code_architecture"] = chip.architecture
+    controls().configure(
+        **settings,
+        block_shared=SHARED_LIMITS[chip.architecture] * 1024,
+        reserved_shared=1024 if chip.architecture >= 80 else 0,
+    )
+
+
+@functools.cache
+def install():
+    kernels = _module("_cuda")
+    for name, handler in {**kernels.targets, "planted": controls().planted}.items():
+        jax.ffi.register_ffi_target(name, controls().on_host(handler), platform="cpu")
+    extension.load_cuda = lambda: extension.Loaded(kernels, None, platform="cpu")
+    extension.gpu_ordinals = lambda: [0]
+    configure(Chip())
+
+
+@contextlib.contextmanager
+def chip(*args, **settings):
+    """Gives a function that lists the block's launches. Results must be read before it ends."""
+    install()
+    configure(Chip(*args, **settings))
+    try:
+        yield controls().launches
+    finally:
+        configure(Chip())

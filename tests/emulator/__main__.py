@@ -1,0 +1,38 @@
+import argparse
+import runpy
+import sys
+from pathlib import Path
+
+import jax
+
+from tests import emulator
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.emulator",
+        description='Runs a script with backend="cuda" served by the emulator.',
+    )
+    parser.add_argument(
+        "--architecture",
+        type=int,
+        default=90,
+        choices=emulator.SHARED_LIMITS,
+        help="whose limits and instructions to emulate (default: 90)",
+    )
+    parser.add_argument("script", type=Path)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
+    args = parser.parse_args()
+    if not args.script.is_file():
+        parser.error(f"there is no file {args.script}")
+
+    jax.config.update("jax_platforms", "cpu")
+    emulator.install()
+    emulator.configure(emulator.Chip(args.architecture))
+    sys.argv = [str(args.script), *args.arguments]
+    sys.path.insert(0, str(args.script.resolve().parent))
+    runpy.run_path(str(args.script), run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

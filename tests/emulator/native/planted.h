@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+namespace emulator {
+
+// Each bug is one small change to a kernel that is right without it.
+#define EMULATOR_BUGS(BUG)         \
+  BUG(none)                        \
+  BUG(no_barrier_before_reading)   \
+  BUG(no_barrier_before_reuse)     \
+  BUG(blocks_write_one_place)      \
+  BUG(block_reads_anothers_result) \
+  BUG(read_past_operand)           \
+  BUG(copy_past_operand)           \
+  BUG(write_past_result)           \
+  BUG(write_past_shared)           \
+  BUG(write_to_operand)            \
+  BUG(misaligned_vector)           \
+  BUG(misaligned_copy)             \
+  BUG(misaligned_matrix)           \
+  BUG(uninitialised_shared)        \
+  BUG(uninitialised_result)        \
+  BUG(unwritten_result)            \
+  BUG(no_wait)                     \
+  BUG(wait_after_barrier)          \
+  BUG(no_wait_before_exit)         \
+  BUG(barrier_in_branch)           \
+  BUG(different_barriers)          \
+  BUG(shuffle_in_branch)           \
+  BUG(too_much_shared)             \
+  BUG(wrong_stream)                \
+  BUG(strided_banks)
+
+#define EMULATOR_ENUMERATOR(name) name,
+enum class Bug { EMULATOR_BUGS(EMULATOR_ENUMERATOR) };
+#undef EMULATOR_ENUMERATOR
+
+struct PlantedCall {
+  Bug bug;
+  float *in, *out;
+  int count;
+};
+
+constexpr int kPlantedThreads = 64, kPlantedTile = 4 * kPlantedThreads;
+
+// Each block reverses a tile of floats through shared memory.
+__global__ void reverse_tiles(PlantedCall call);
+
+}  // namespace emulator

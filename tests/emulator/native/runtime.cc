@@ -1,0 +1,149 @@
+// The CUDA runtime's calls. A kernel runs within its launch, and a fault that is found in it comes
+// back as that launch's error.
+#include <cxxabi.h>
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <memory>
+
+#include "cuda/local/pass.h"
+#include "tests/emulator/native/block.h"
+#include "tests/emulator/native/machine.h"
+#include "tests/emulator/native/memory.h"
+
+namespace emulator {
+
+Machine machine;
+Extent grid_extent;
+
+namespace {
+
+constexpr int kSharedWithoutAsking = 48 * 1024;
+
+std::string last_fault;
+
+bool is_chosen_to_fail() { return machine.calls++ == machine.settings.failing_call; }
+
+std::string name_of(const void* kernel) {
+  Dl_info symbol;
+  if (!dladdr(kernel, &symbol) || !symbol.dli_sname) return "a kernel";
+  const std::unique_ptr<char, void (*)(void*)> name(
+      abi::__cxa_demangle(symbol.dli_sname, nullptr, nullptr, nullptr), std::free);
+  return name.get();
+}
+
+Launch describe(const cudaLaunchConfig_t& config, const void* kernel, const void* argument) {
+  Launch launch;
+  launch.kernel = name_of(kernel);
+  launch.blocks = config.gridDim.x;
+  launch.threads = config.blockDim.x;
+  launch.shared_bytes = static_cast<int>(config.dynamicSmemBytes);
+  if (launch.kernel.find("::tiled<") == std::string::npos) return launch;
+
+  const auto& pass = *static_cast<const jax_attn::cuda::Pass*>(argument);
+  for (int a = 0; a < jax_attn::kAxes; ++a) {
+    launch.row_tile.push_back(pass.rows.shape.size(a));
+    launch.column_tile.push_back(pass.legs[0].shape.size(a));
+  }
+  launch.parts = pass.splitting.most;
+  return launch;
+}
+
+// Kernels here use one axis and whole warps, so anything else is refused too.
+bool is_valid(dim3 grid, dim3 block) {
+  return grid.x >= 1 && grid.x <= INT32_MAX && block.x >= 1 && block.x <= kMaxThreads &&
+         block.x % kLanes == 0 && grid.y * grid.z * block.y * block.z == 1;
+}
+
+}  // namespace
+
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const void* argument,
+                   const std::function<void()>& thread) {
+  if (is_chosen_to_fail()) return cudaErrorUnknown;
+  if (architecture() == 0) return cudaErrorNoKernelImageForDevice;
+  if (config.stream != machine.stream()) return cudaErrorInvalidResourceHandle;
+  if (!is_valid(config.gridDim, config.blockDim)) return cudaErrorInvalidConfiguration;
+  const size_t allowed =
+      machine.shared_allowances.emplace(kernel, kSharedWithoutAsking).first->second;
+  if (config.dynamicSmemBytes > allowed) return cudaErrorInvalidValue;
+
+  const Launch& launch = machine.launches.emplace_back(describe(config, kernel, argument));
+  grid_extent = {config.gridDim.x};
+  begin_launch(config.dynamicSmemBytes);
+  const int64_t count = std::min(launch.blocks, machine.settings.last_blocks.value_or(INT64_MAX));
+  for (int64_t block = launch.blocks - count; block < launch.blocks; ++block) {
+    const std::string fault = run_block(static_cast<unsigned>(block), launch.threads, thread);
+    if (fault.empty()) continue;
+    last_fault = fault + " in " + launch.kernel;
+    return cudaErrorLaunchFailure;
+  }
+  return cudaSuccess;
+}
+
+}  // namespace emulator
+
+using emulator::is_chosen_to_fail;
+using emulator::machine;
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+const char* cudaGetErrorString(cudaError_t error) {
+  switch (error) {
+    case cudaSuccess:
+      return "no error";
+    case cudaErrorInvalidValue:
+      return "invalid argument";
+    case cudaErrorInvalidConfiguration:
+      return "invalid configuration argument";
+    case cudaErrorInvalidResourceHandle:
+      return "not XLA's stream";
+    case cudaErrorNoKernelImageForDevice:
+      return "no kernel image is available for execution on the device";
+    case cudaErrorLaunchFailure:
+      return emulator::last_fault.c_str();
+    default:
+      return "unknown error";
+  }
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return is_chosen_to_fail() ? cudaErrorUnknown : cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidValue; }
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
+  const emulator::Settings& s = machine.settings;
+  const std::map<cudaDeviceAttr, int> values = {
+      {cudaDevAttrComputeCapabilityMajor, s.architecture / 10},
+      {cudaDevAttrComputeCapabilityMinor, s.architecture % 10},
+      {cudaDevAttrMultiProcessorCount, s.multiprocessors},
+      {cudaDevAttrMaxSharedMemoryPerBlockOptin, s.block_shared},
+      {cudaDevAttrMaxSharedMemoryPerMultiprocessor, s.block_shared + s.reserved_shared},
+      {cudaDevAttrReservedSharedMemoryPerBlock, s.reserved_shared},
+  };
+  *value = values.at(which);
+  return is_chosen_to_fail() ? cudaErrorUnknown : cudaSuccess;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
+  if (is_chosen_to_fail()) return cudaErrorUnknown;
+  attributes->ptxVersion = emulator::architecture();
+  return attributes->ptxVersion ? cudaSuccess : cudaErrorNoKernelImageForDevice;
+}
+
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute, int value) {
+  if (is_chosen_to_fail()) return cudaErrorUnknown;
+  if (value > machine.settings.block_shared) return cudaErrorInvalidValue;
+  machine.shared_allowances[kernel] = value;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream) {
+  if (is_chosen_to_fail()) return cudaErrorUnknown;
+  if (stream != machine.stream()) return cudaErrorInvalidResourceHandle;
+  if (!emulator::mark_written(memory, bytes)) return cudaErrorInvalidValue;
+  std::memset(memory, value, bytes);
+  return cudaSuccess;
+}

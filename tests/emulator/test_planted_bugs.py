@@ -1,0 +1,66 @@
+"""The emulator finds each kind of fault, in a kernel that is right without it."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests import emulator
+
+X = np.arange(3 * 256, dtype=np.float32)
+REVERSED = X.reshape(3, 256)[:, ::-1].ravel()
+
+FINDINGS = {
+    "no_barrier_before_reading": "race within a block at byte .* of shared memory",
+    "no_barrier_before_reuse": "race within a block at byte .* of shared memory",
+    "blocks_write_one_place": "race between blocks at byte 0 of result 0",
+    "block_reads_anothers_result": "race between blocks at byte 0 of result 0",
+    "read_past_operand": "out-of-bounds read",
+    "copy_past_operand": r"out-of-bounds read by a copy \(block 2, thread 63\)",
+    "write_past_result": "out-of-bounds write",
+    "write_past_shared": "out-of-bounds write",
+    "write_to_operand": "write to an operand",
+    "misaligned_vector": "misaligned access at byte 8 of operand 0",
+    "misaligned_copy": "misaligned access at byte 4 of operand 0",
+    "misaligned_matrix": "misaligned access at byte 4 of shared memory",
+    "uninitialised_shared": "uninitialised read at byte .* of shared memory",
+    "uninitialised_result": "uninitialised read at byte 0 of result 0",
+    "unwritten_result": "part of result 0 is never written",
+    "no_wait": "missing wait for a copy at byte",
+    "wait_after_barrier": "missing wait for a copy at byte",
+    "no_wait_before_exit": "missing wait for a copy before the thread ends",
+    "barrier_in_branch": "divergent barrier",
+    "different_barriers": "divergent barrier",
+    "shuffle_in_branch": "divergent warp",
+    "too_much_shared": "invalid argument",
+    "wrong_stream": "not XLA's stream",
+}
+
+
+def run(bug, **chip):
+    with emulator.chip(**chip) as launches:
+        number = np.int32(emulator.controls().bugs[bug])
+        return np.asarray(jax.ffi.ffi_call("planted", X)(X, bug=number)), *launches()
+
+
+def test_every_planted_bug_has_a_finding():
+    assert {*emulator.controls().bugs} == {*FINDINGS, "none", "strided_banks"}
+
+
+@pytest.mark.parametrize("bug", FINDINGS)
+def test_a_bug_is_found_and_leaves_nothing_behind(bug):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=FINDINGS[bug]):
+        run(bug)
+    np.testing.assert_array_equal(run("none")[0], REVERSED)
+
+
+def test_an_instruction_that_the_chip_lacks_is_found():
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="needs sm_80"):
+        run("none", architecture=75)
+
+
+def test_bank_conflicts_are_counted():
+    (_, clean), (out, strided) = (run(b, counts_conflicts=True) for b in ("none", "strided_banks"))
+    np.testing.assert_array_equal(out, REVERSED)
+    assert (clean.conflicts, clean.bytes_written) == (0, X.nbytes)
+    # Three blocks of two warps make four reads each, in four passes where one would do.
+    assert strided.conflicts == strided.wavefronts - clean.wavefronts == 3 * 2 * 4 * 3
