@@ -3,10 +3,11 @@ import os
 
 import jax
 
-from benchmarks import features, scaling, speed
+from benchmarks import features, gpu, scaling, speed
 from jax_attn._backends import extension
 
-TABLES = {"speed": speed, "features": features, "scaling": scaling}
+CPU_TABLES = {"speed": speed, "features": features, "scaling": scaling}
+TABLES = {**CPU_TABLES, "gpu": gpu}
 
 
 def main() -> None:
@@ -14,15 +15,22 @@ def main() -> None:
         prog="python -m benchmarks",
         description="Prints Markdown tables. Run it on an otherwise idle machine.",
     )
-    parser.add_argument("--only", choices=TABLES, help="one table instead of all")
+    parser.add_argument("--only", choices=TABLES, help="one table instead of the CPU's three")
     parser.add_argument("--rounds", type=int, default=7, help="timed runs of each program")
     args = parser.parse_args()
     if args.rounds < 2:
         parser.error("--rounds must be at least 2")
 
-    instruction_set = extension.cpu().active_instruction_set()
-    print(f"jax {jax.__version__}, {os.cpu_count()} CPUs, {instruction_set}")
-    for name in [args.only] if args.only else TABLES:
+    if args.only == "gpu":
+        if jax.default_backend() != "gpu":
+            parser.error("JAX finds no GPU")
+        hardware = jax.devices()[0].device_kind
+    else:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # for the processes that `scaling` starts
+        jax.config.update("jax_platforms", "cpu")
+        hardware = f"{os.cpu_count()} CPUs, {extension.cpu().active_instruction_set()}"
+    print(f"jax {jax.__version__}, {hardware}")
+    for name in [args.only] if args.only else CPU_TABLES:
         table = TABLES[name]
         print(f"\n{table.__doc__}\n\n| {' | '.join(table.COLUMNS)} |")
         print("|---" * len(table.COLUMNS) + "|")

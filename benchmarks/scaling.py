@@ -32,7 +32,7 @@ def measure(problem: str, backend: str, tokens: int, rounds: int) -> list[str]:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
     sizes = (program.argument_and_result_bytes, program.temporary_bytes, peak)
-    return [str(time), *(f"{size / 2**20:.1f}" for size in sizes)]
+    return [f"{time:.1f}", *(f"{size / 2**20:.1f}" for size in sizes)]
 
 
 def rows(rounds: int) -> Iterator[list[str]]:

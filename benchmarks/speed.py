@@ -46,7 +46,7 @@ def rows(rounds: int) -> Iterator[list[str]]:
             yield [
                 name,
                 mode,
-                *(str(times[r]) for r in rivals),
+                *(f"{times[r]:.1f}" for r in rivals),
                 f"{peak / 1e9:.0f}",
                 f"{share:.0%}",
             ]

@@ -62,8 +62,8 @@ class Timing(NamedTuple):
     median: float  # seconds
     spread: float  # the interquartile range, as a share of the median
 
-    def __str__(self) -> str:
-        return f"{self.median * 1e3:.1f} ±{self.spread / 2:.0%}"
+    def __format__(self, milliseconds: str) -> str:
+        return f"{self.median * 1e3:{milliseconds}} ±{self.spread / 2:.0%}"
 
 
 def race(programs: Mapping[Name, Callable[[], Any]], rounds: int) -> dict[Name, Timing]:
