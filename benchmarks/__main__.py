@@ -3,11 +3,13 @@ import os
 
 import jax
 
-from benchmarks import features, gpu, scaling, speed
+from benchmarks import features, scaling, speed
+from benchmarks.gpu import attention, recurrence
 from jax_attn._backends import extension
 
 CPU_TABLES = {"speed": speed, "features": features, "scaling": scaling}
-TABLES = {**CPU_TABLES, "gpu": gpu}
+GPU_TABLES = {"gpu-attention": attention, "gpu-recurrence": recurrence}
+TABLES = {**CPU_TABLES, **GPU_TABLES}
 
 
 def main() -> None:
@@ -21,7 +23,7 @@ def main() -> None:
     if args.rounds < 2:
         parser.error("--rounds must be at least 2")
 
-    if args.only == "gpu":
+    if args.only in GPU_TABLES:
         if jax.default_backend() != "gpu":
             parser.error("JAX finds no GPU")
         hardware = jax.devices()[0].device_kind

@@ -15,6 +15,8 @@ pybind11_add_module(_cuda
   local/instances/tf32.cu local/instances/bfloat16.cu local/instances/float16.cu
   local/instances/tf32x3.cu local/bias_sum.cu local/global_list.cu
   local/launcher.cc local/limits.cc local/passes.cc local/tiling.cc local/workspace.cc
+  self_referential/backward.cu self_referential/forward.cu
+  self_referential/launch.cc self_referential/plan.cc
   probe.cu device.cc handlers.cc module.cc)
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(_cuda PRIVATE common Threads::Threads)

@@ -50,6 +50,9 @@ struct BFloat16 {
   }
 };
 
+// What the tensor core would see of `x`. The conversion leaves its last 13 bits undefined.
+JAX_ATTN_DEVICE float as_tf32(float x) { return __uint_as_float(ptx::to_tf32(x) & ~0x1fffu); }
+
 struct Tf32 {
   static constexpr int kBytes = 4, kArchitecture = 80;
   using Operand = uint32_t;
@@ -73,8 +76,8 @@ struct Tf32x3 {
   };
 
   JAX_ATTN_DEVICE static Operand operand(uint32_t word) {
-    const uint32_t head = ptx::to_tf32(__uint_as_float(word));
-    return {head, ptx::to_tf32(__uint_as_float(word) - __uint_as_float(head))};
+    const float head = as_tf32(__uint_as_float(word));
+    return {__float_as_uint(head), ptx::to_tf32(__uint_as_float(word) - head)};
   }
 
   template <bool kTransposed>

@@ -15,6 +15,15 @@ int attribute(cudaDeviceAttr which) {
   return value;
 }
 
+bool means_no_code(cudaError_t status) {
+  for (cudaError_t error : {cudaErrorNoKernelImageForDevice, cudaErrorInvalidDeviceFunction,
+                            cudaErrorInvalidPtx, cudaErrorUnsupportedPtxVersion,
+                            cudaErrorJitCompilerNotFound, cudaErrorJitCompilationDisabled}) {
+    if (status == error) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* action) {
@@ -23,17 +32,35 @@ void check(cudaError_t status, const char* action) {
   throw std::runtime_error(std::string(action) + " failed: " + cudaGetErrorString(status));
 }
 
+void use_device(int device) {
+  const cudaError_t status = cudaSetDevice(device);
+  if (status != cudaErrorInsufficientDriver) return check(status, "starting CUDA");
+  throw std::runtime_error(
+      "the NVIDIA driver is older than the nvcc that built the CUDA kernels; upgrade it, or "
+      "reinstall jax_attn with the nvcc of the driver's CUDA version");
+}
+
 int code_architecture() {
-  const std::string own = std::to_string(10 * attribute(cudaDevAttrComputeCapabilityMajor) +
-                                         attribute(cudaDevAttrComputeCapabilityMinor));
   cudaFuncAttributes attributes;
   const cudaError_t status = cudaFuncGetAttributes(&attributes, probe_kernel());
-  if (status == cudaSuccess) return attributes.ptxVersion;
+  if (!means_no_code(status)) {
+    check(status, "loading a kernel");
+    return attributes.ptxVersion;
+  }
   cudaGetLastError();
+  const int own = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                  attribute(cudaDevAttrComputeCapabilityMinor);
+  const std::string remedy =
+      own < 75 ? "they need sm_75 or newer"
+               : "reinstall jax_attn with JAX_ATTN_CUDA_ARCHS=" + std::to_string(own);
   throw std::runtime_error("the CUDA kernels were built for " JAX_ATTN_CUDA_ARCHS
                            " and do not load on this sm_" +
-                           own + " GPU (" + cudaGetErrorString(status) +
-                           "); reinstall jax_attn with JAX_ATTN_CUDA_ARCHS=" + own);
+                           std::to_string(own) + " GPU; " + remedy);
+}
+
+void load_kernel(const void* kernel) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
 }
 
 Device::Device(cudaStream_t stream)

@@ -10,9 +10,20 @@ namespace jax_attn::cuda {
 // Throws std::runtime_error with CUDA's own words, unless `status` is success.
 void check(cudaError_t status, const char* action);
 
+void use_device(int device);
+
 // The architecture, as in "sm_90", for which the code that the current device runs was compiled.
 // Throws if the build has none for it, and says how to get some.
 int code_architecture();
+
+// Onto the current device. CUDA otherwise loads a kernel at its first launch, and waits for the
+// device to do so, which can deadlock with a collective that is under way.
+void load_kernel(const void* kernel);
+
+template <class Call>
+void load_kernel(void (*kernel)(Call)) {
+  if (kernel) load_kernel(reinterpret_cast<const void*>(kernel));
+}
 
 // Scratch memory, which XLA provides as one more result.
 struct Workspace {

@@ -3,27 +3,46 @@
 #include "common/calls.h"
 #include "common/descriptor_decoding.h"
 #include "cuda/local/passes.h"
+#include "cuda/self_referential/launch.h"
 
 namespace jax_attn::cuda {
 namespace {
 
+using Words = ffi::ResultBuffer<ffi::U32>;
+
+Workspace workspace(Words words) {
+  require(reinterpret_cast<uintptr_t>(words->typed_data()) % 16 == 0,
+          "the workspace must be aligned to 16 bytes");
+  return {words->typed_data(), static_cast<int64_t>(words->element_count())};
+}
+
 template <auto read, auto run>
-ffi::Error local(cudaStream_t stream, ffi::RemainingArgs operands,
-                 ffi::ResultBuffer<ffi::U32> words, ffi::RemainingRets results, AxisRule axis0,
-                 AxisRule axis1, AxisRule axis2, ScoreRule score, LaunchRule launch) {
+ffi::Error local(cudaStream_t stream, ffi::RemainingArgs operands, Words words,
+                 ffi::RemainingRets results, AxisRule axis0, AxisRule axis1, AxisRule axis2,
+                 ScoreRule score, LaunchRule launch) {
   return guarded("jax_attn local attention", [&] {
-    const auto call = read(operands, results, {axis0, axis1, axis2}, score);
-    const Workspace workspace = {words->typed_data(), static_cast<int64_t>(words->element_count())};
-    run(call, launch, workspace, Device(stream));
+    run(read(operands, results, {axis0, axis1, axis2}, score), launch, workspace(words),
+        Device(stream));
   });
 }
 
-auto bind_local() {
+template <auto read, auto run>
+ffi::Error self_referential(cudaStream_t stream, ffi::RemainingArgs operands, Words words,
+                            ffi::RemainingRets results, RecurrenceRule rule) {
+  return guarded("jax_attn self-referential attention",
+                 [&] { run(read(operands, results, rule), workspace(words), Device(stream)); });
+}
+
+auto bind_buffers() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::PlatformStream<cudaStream_t>>()
       .RemainingArgs()
       .Ret<ffi::Buffer<ffi::U32>>()
-      .RemainingRets()
+      .RemainingRets();
+}
+
+auto bind_local() {
+  return bind_buffers()
       .Attr<AxisRule>("axis0")
       .Attr<AxisRule>("axis1")
       .Attr<AxisRule>("axis2")
@@ -31,11 +50,21 @@ auto bind_local() {
       .Attr<LaunchRule>("launch");
 }
 
+auto bind_self_referential() { return bind_buffers().Attr<RecurrenceRule>("rule"); }
+
 }  // namespace
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_cuda_local_forward,
                               (local<read_local_forward, local_forward>), bind_local());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_cuda_local_backward,
                               (local<read_local_backward<void>, local_backward>), bind_local());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jax_attn_cuda_self_referential_forward,
+    (self_referential<read_self_referential_forward, self_referential_forward>),
+    bind_self_referential());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jax_attn_cuda_self_referential_backward,
+    (self_referential<read_self_referential_backward, self_referential_backward>),
+    bind_self_referential());
 
 }  // namespace jax_attn::cuda

@@ -8,7 +8,9 @@
 #include "common/descriptor_bindings.h"
 #include "cuda/device.h"
 #include "cuda/handlers.h"
-#include "cuda/local/workspace.h"
+#include "cuda/local/launcher.h"
+#include "cuda/self_referential/launch.h"
+#include "cuda/self_referential/plan.h"
 
 namespace py = pybind11;
 
@@ -16,12 +18,14 @@ namespace jax_attn::cuda {
 namespace {
 
 // On a thread of its own, so that the caller's current device stays as it is.
-int code_architecture_on(int device) {
-  const auto ask = [device] {
-    check(cudaSetDevice(device), "starting the CUDA runtime that jax_attn was built with");
-    return code_architecture();
+template <auto function, class... Arguments>
+auto on_device(int device, Arguments... arguments) {
+  const py::gil_scoped_release unlocked;
+  const auto run = [=] {
+    use_device(device);
+    return function(arguments...);
   };
-  return std::async(std::launch::async, ask).get();
+  return std::async(std::launch::async, run).get();
 }
 
 using Grid = std::array<int64_t, kAxes>;
@@ -45,6 +49,14 @@ int64_t local_workspace_words(const std::array<AxisRule, kAxes>& rules, Grid que
   return WorkspacePlan(p, has_globals, is_backward).words_per_example();
 }
 
+int64_t recurrence_workspace_words(int64_t heads, int64_t dim, int64_t output_dim,
+                                   bool is_backward) {
+  SelfReferential p{};
+  p.dim = dim;
+  p.output_dim = output_dim;
+  return heads * recurrence_workspace_floats(p, is_backward);
+}
+
 }  // namespace
 }  // namespace jax_attn::cuda
 
@@ -57,16 +69,34 @@ PYBIND11_MODULE(_cuda, module) {
 #define JAX_ATTN_EXPORT(handler) targets[#handler] = py::capsule(reinterpret_cast<void*>(handler))
   JAX_ATTN_EXPORT(jax_attn_cuda_local_forward);
   JAX_ATTN_EXPORT(jax_attn_cuda_local_backward);
+  JAX_ATTN_EXPORT(jax_attn_cuda_self_referential_forward);
+  JAX_ATTN_EXPORT(jax_attn_cuda_self_referential_backward);
 #undef JAX_ATTN_EXPORT
   module.attr("targets") = targets;
   module.attr("jaxlib_version") = JAX_ATTN_JAXLIB_VERSION;
-  module.attr("architectures") = JAX_ATTN_CUDA_ARCHS;
   module.attr("max_dim") = cuda::kMaxDim;
   module.attr("dim_step") = cuda::kDimStep;
   module.attr("max_tokens") = cuda::kMaxTokens;
 
-  module.def("code_architecture", cuda::code_architecture_on, "device"_a);
+  py::enum_<Element>(module, "Element", py::module_local())
+      .value("float32", Element::kFloat32)
+      .value("bfloat16", Element::kBFloat16)
+      .value("float16", Element::kFloat16);
+  module.def(
+      "code_architecture",
+      [](int device) { return cuda::on_device<cuda::code_architecture>(device); }, "device"_a);
+  module.def(
+      "load_local_kernels",
+      [](int device, Element element, bool exact) {
+        cuda::on_device<cuda::load_local_kernels>(device, element, exact);
+      },
+      "device"_a, "element"_a, "exact_float32"_a);
+  module.def(
+      "load_recurrence_kernels",
+      [](int device) { cuda::on_device<cuda::load_recurrence_kernels>(device); }, "device"_a);
   module.def("local_workspace_words", cuda::local_workspace_words, py::kw_only(), "rules"_a,
              "queries"_a, "keys"_a, "bias_shape"_a, "heads"_a, "kv_heads"_a, "head_dim"_a,
              "value_dim"_a, "additional"_a, "has_globals"_a, "is_backward"_a);
+  module.def("recurrence_workspace_words", cuda::recurrence_workspace_words, py::kw_only(),
+             "heads"_a, "dim"_a, "output_dim"_a, "is_backward"_a);
 }

@@ -34,7 +34,7 @@ constexpr bool is_built(Role role, Variant variant, int dim) {
   return variant == Variant::kGeneral || !std::is_same_v<Math, Tf32x3>;
 }
 
-template <class Math, Role kRole, Variant kVariant, int kDim = 32>
+template <class Math, Role kRole, Variant kVariant, int kDim = kLeastDim>
 TiledKernel with_dim(int64_t dim) {
   if constexpr (kDim < kMaxDim) {
     if (dim > kDim) return with_dim<Math, kRole, kVariant, 2 * kDim>(dim);

@@ -40,6 +40,20 @@ int stage_count(const TiledKernel& kernel, const Device& device) {
 
 }  // namespace
 
+void load_local_kernels(Element element, bool exact_float32) {
+  const KernelSet kernels = kernels_for(element, exact_float32);
+  for (Role role : {Role::kForward, Role::kQueryGradient, Role::kKeyGradient}) {
+    for (Variant variant : {Variant::kPlain, Variant::kWide, Variant::kGeneral}) {
+      for (int dim = kLeastDim; dim <= kMaxDim; dim *= 2)
+        load_kernel(kernels.tiled(role, variant, dim).entry);
+    }
+  }
+  load_kernel(kernels.statistics);
+  load_kernel(kernels.merge);
+  load_kernel(list_global_tokens);
+  load_kernel(sum_bias_copies);
+}
+
 Launcher::Launcher(const LocalAttention& problem, const LaunchRule& rule,
                    const Workspace& workspace, const Device& device, bool is_backward)
     : p_(problem),

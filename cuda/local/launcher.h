@@ -11,6 +11,9 @@
 
 namespace jax_attn::cuda {
 
+// All that a call of this type may launch.
+void load_local_kernels(Element element, bool exact_float32);
+
 class Launcher {
  public:
   // Lists the global tokens, if there is a mask of them.

@@ -12,7 +12,7 @@
 
 namespace jax_attn::cuda {
 
-constexpr int kMaxDim = 256;
+constexpr int kLeastDim = 32, kMaxDim = 256;      // there are kernels for each power of 2 between
 constexpr int kDimStep = 8;                       // head sizes are multiples of this
 constexpr int64_t kMaxTokens = int64_t{1} << 30;  // in one example, so that indices fit 32 bits
 constexpr int kMaxLegs = 3;

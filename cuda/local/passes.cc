@@ -51,7 +51,7 @@ void local_forward(const LocalForward& call, const LaunchRule& rule, const Works
                    const Device& device) {
   const LocalAttention& p = call.problem;
   if (p.examples == 0) return;
-  check_limits(p, {call.results.out, workspace.words});
+  check_limits(p, {call.results.out});
   const Launcher launcher(p, rule, workspace, device, false);
   const Sets s(p, nullptr);
 
@@ -66,9 +66,8 @@ void local_backward(const LocalBackward<void>& call, const LaunchRule& rule,
   const LocalAttention& p = call.problem;
   const LocalArrays<void, float>& d = call.gradients;
   if (p.examples == 0) return;
-  check_limits(
-      p, {call.results.out, call.cotangents.out, workspace.words, d.query, d.key, d.value,
-          d.global_query, d.global_key, d.global_value, d.additional_keys, d.additional_values});
+  check_limits(p, {call.results.out, call.cotangents.out, d.query, d.key, d.value, d.global_query,
+                   d.global_key, d.global_value, d.additional_keys, d.additional_values});
   const Launcher launcher(p, rule, workspace, device, true);
   const Sets s(p, call.cotangents.out);
   launcher.gather_statistics(call);

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kFlatThreads)
       Octet d_out = Octet::load<Math>(call.cotangents.out, query * call.value_dim + at);
       unrolled<8>([&](int i) {
         // Rounded as in the products from which the baseline is subtracted, so that it cancels.
-        if (std::is_same_v<Math, Tf32>) d_out.x[i] = __uint_as_float(ptx::to_tf32(d_out.x[i]));
+        if (std::is_same_v<Math, Tf32>) d_out.x[i] = as_tf32(d_out.x[i]);
         dot += out.x[i] * d_out.x[i];
       });
     }

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._backends import extension, results
-from jax_attn._backends.custom_call import call, gradient_types, local_descriptors, local_operands
+from jax_attn._backends.custom_call import call, local_descriptors, local_operands, types_like
 from jax_attn._backends.operands import (
     LocalData,
     LocalInputs,
@@ -42,7 +42,7 @@ def local_backward(
     sums = call(
         "jax_attn_local_backward",
         [*local_operands(inputs, data, spec), *saved, *cotangents],
-        gradient_types(inputs, jnp.float32),
+        types_like(inputs, jnp.float32),
         local_descriptors(extension.cpu(), spec),
     )
     return [total.astype(x.dtype) for total, x in zip(sums, jax.tree.leaves(inputs), strict=True)]
@@ -75,6 +75,6 @@ def self_referential_backward(
     return call(
         "jax_attn_self_referential_backward",
         [*inputs, *data, final_state, trace, *cotangents],
-        gradient_types(inputs),
+        types_like(inputs),
         _recurrence_descriptors(spec, traced=True),
     )

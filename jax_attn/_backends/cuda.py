@@ -10,34 +10,50 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from jax_attn._backends import extension, results
-from jax_attn._backends.custom_call import call, gradient_types, local_descriptors, local_operands
-from jax_attn._backends.operands import AXES, LocalData, LocalInputs, LocalSpec, matmul_precision
+from jax_attn._backends.custom_call import call, local_descriptors, local_operands, types_like
+from jax_attn._backends.operands import (
+    AXES,
+    LocalData,
+    LocalInputs,
+    LocalSpec,
+    RecurrenceData,
+    RecurrenceInputs,
+    RecurrenceSpec,
+    matmul_precision,
+)
 
 # The values of `jax.default_matmul_precision` that ask for no more than TF32 gives.
 _TF32_SUFFICES = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
 
+_SYMBOLIC = "its workspace depends on the sizes within an example, and those are symbolic"
 
-def device_obstacle(dtype: DTypeLike) -> str | None:
-    """Why one of this process's GPUs cannot run the kernels, if one cannot."""
+
+def obstacle(dtype: DTypeLike, inputs: LocalInputs | RecurrenceInputs | None) -> str | None:
+    """Why the kernels cannot run on one of this process's GPUs, or on `inputs` where given."""
     try:
         architectures = list(map(extension.cuda().code_architecture, extension.gpu_ordinals()))
     except RuntimeError as error:
         return str(error)
+    if inputs is None:
+        return None
+    if isinstance(inputs, RecurrenceInputs):
+        return None if _are_known(inputs.weights.shape[-3:]) else _SYMBOLIC
     if jnp.dtype(dtype) != jnp.float16 and any(a < 80 for a in architectures):
         return (
-            "kernels built for sm_75 take float16 alone; use that, or on a newer GPU reinstall "
-            "jax_attn with its architecture in JAX_ATTN_CUDA_ARCHS"
+            "attention kernels built for sm_75 take float16 alone; use that, or on a newer GPU "
+            "reinstall jax_attn with its architecture in JAX_ATTN_CUDA_ARCHS"
         )
-    return None
+    return _local_shape_obstacle(_example_shapes(inputs))
 
 
-def shape_obstacle(inputs: Any) -> str | None:
-    if not isinstance(inputs, LocalInputs):
-        return "self-referential attention has no CUDA kernels"
+def _are_known(sizes: Any) -> bool:
+    return all(isinstance(size, int) for size in jax.tree.leaves(sizes))
+
+
+def _local_shape_obstacle(shapes: dict[str, Any]) -> str | None:
     module = extension.cuda()
-    shapes = _example_shapes(inputs)
-    if not all(isinstance(size, int) for size in jax.tree.leaves(shapes)):
-        return "its workspace needs the number of tokens and heads, and those are symbolic"
+    if not _are_known(shapes):
+        return _SYMBOLIC
     if max(shapes["head_dim"], shapes["value_dim"]) > module.max_dim:
         return f"its kernels take a head_dim up to {module.max_dim}"
     grids = (shapes["queries"], shapes["keys"], shapes["bias_shape"], [shapes["additional"]])
@@ -79,10 +95,13 @@ def _local_call(
     result_types: Sequence[ShapeDtypeStruct | None],
 ) -> list[Array]:
     module, is_backward = extension.cuda(), bool(from_forward)
+    is_exact = matmul_precision() not in _TF32_SUFFICES
+    for gpu in extension.gpu_ordinals():
+        module.load_local_kernels(gpu, getattr(module.Element, inputs.query.dtype.name), is_exact)
     descriptors = local_descriptors(module, spec)
     descriptors["launch"] = module.LaunchRule(
         **{f"dilation{a}": max(head[a] for head in spec.dilations) for a in range(AXES)},
-        exact_float32=matmul_precision() not in _TF32_SUFFICES,
+        exact_float32=is_exact,
     )
     words = module.local_workspace_words(
         rules=[descriptors[f"axis{a}"] for a in range(AXES)],
@@ -117,5 +136,53 @@ def local_backward(
 ) -> list[Array]:
     wide = _widen_inputs(inputs)
     from_forward = [x for out, lse in (saved, cotangents) for x in (_widen(out), lse)]
-    gradients = _local_call(wide, data, spec, from_forward, gradient_types(wide))
+    gradients = _local_call(wide, data, spec, from_forward, types_like(wide))
     return [g[..., : x.shape[-1]] for g, x in zip(gradients, jax.tree.leaves(inputs), strict=True)]
+
+
+def _recurrence_call(
+    inputs: RecurrenceInputs,
+    data: RecurrenceData,
+    spec: RecurrenceSpec,
+    traced: bool,
+    from_forward: Sequence[Array],
+    result_types: Sequence[ShapeDtypeStruct | None],
+) -> list[Array]:
+    """The kernels take float32, since an asynchronous copy cannot fetch an odd number of halves."""
+    module, is_backward = extension.cuda(), bool(from_forward)
+    for gpu in extension.gpu_ordinals():
+        module.load_recurrence_kernels(gpu)
+    *batch, heads, dim, _ = inputs.weights.shape
+    words = module.recurrence_workspace_words(
+        heads=heads, dim=dim, output_dim=spec.output_dim, is_backward=is_backward
+    )
+    wide_inputs, from_forward = jax.tree.map(
+        lambda x: x.astype(jnp.float32), (inputs, from_forward)
+    )
+    _, *outputs = call(
+        f"jax_attn_cuda_self_referential_{'backward' if is_backward else 'forward'}",
+        [*wide_inputs, *data, *from_forward],
+        [ShapeDtypeStruct((*batch, words), jnp.uint32), *types_like(result_types, jnp.float32)],
+        {"rule": module.RecurrenceRule(output_dim=spec.output_dim, traced=traced)},
+    )
+    return [x.astype(t.dtype) for x, t in zip(outputs, jax.tree.leaves(result_types), strict=True)]
+
+
+def self_referential_forward(
+    inputs: RecurrenceInputs, data: RecurrenceData, *, spec: RecurrenceSpec, traced: bool
+) -> list[Array]:
+    types = [*results.self_referential_attention(inputs, spec, traced), *([] if traced else [None])]
+    return _recurrence_call(inputs, data, spec, traced, [], types)
+
+
+def self_referential_backward(
+    inputs: RecurrenceInputs,
+    data: RecurrenceData,
+    saved: Sequence[Array],
+    cotangents: Sequence[Array],
+    *,
+    spec: RecurrenceSpec,
+) -> list[Array]:
+    _, final_state, trace = saved
+    from_forward = [final_state, trace, *cotangents]
+    return _recurrence_call(inputs, data, spec, True, from_forward, types_like(inputs))

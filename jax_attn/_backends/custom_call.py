@@ -29,8 +29,8 @@ def call(
     return [out for out, t in zip(outputs, result_types, strict=True) if t is not None]
 
 
-def gradient_types(inputs: Sequence[Array | None], dtype: Any = None) -> list[Any]:
-    return [None if x is None else ShapeDtypeStruct(x.shape, dtype or x.dtype) for x in inputs]
+def types_like(arrays: Sequence[Any], dtype: Any = None) -> list[Any]:
+    return [None if x is None else ShapeDtypeStruct(x.shape, dtype or x.dtype) for x in arrays]
 
 
 def local_descriptors(module: ModuleType, spec: LocalSpec) -> dict[str, Any]:

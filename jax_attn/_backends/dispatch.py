@@ -100,6 +100,6 @@ self_referential_attention = Kernel(
     "self_referential_attention",
     results.self_referential_attention,
     xla.self_referential_attention,
-    {"cpu": cpu.self_referential_forward},
-    {"cpu": cpu.self_referential_backward},
+    {"cpu": cpu.self_referential_forward, "cuda": cuda.self_referential_forward},
+    {"cpu": cpu.self_referential_backward, "cuda": cuda.self_referential_backward},
 )

@@ -33,28 +33,23 @@ def has_kernels_for(dtype: DTypeLike) -> bool:
     return jnp.dtype(dtype) != jnp.float64
 
 
-def _load(backend: str) -> extension.Loaded:
-    return extension.load_cuda() if backend == "cuda" else extension.load_cpu()
-
-
-def obstacle(backend: str, dtype: DTypeLike, inputs: Any = None) -> str | None:
-    """Why a native back end cannot serve a call on its own platform, if it cannot."""
+def _obstacle(backend: str, dtype: DTypeLike, platform: str | None, inputs: Any) -> str | None:
+    """Why a native back end cannot run. Platform and shapes are final only when lowering."""
     if not has_kernels_for(dtype):
         return f"its kernels take float32, bfloat16 and float16, not {jnp.dtype(dtype)}"
-    reason = _load(backend).failure
-    if reason is None and backend == "cuda":
-        reason = cuda.device_obstacle(dtype) or (inputs and cuda.shape_obstacle(inputs))
-    return reason
+    loaded = extension.load_cuda() if backend == "cuda" else extension.load_cpu()
+    if loaded.failure is not None or platform is None:
+        return loaded.failure
+    if platform != loaded.platform:
+        return f"the program is being compiled for {platform}"
+    return cuda.obstacle(dtype, inputs) if backend == "cuda" else None
 
 
 def require(
     backend: str, dtype: DTypeLike, platform: str | None = None, inputs: Any = None
 ) -> None:
-    """Raises unless a native back end can run. Platform and shapes are final only when lowering."""
-    reason = obstacle(backend, dtype, inputs)
-    if reason is None and platform not in (None, _load(backend).platform):
-        reason = f"the program is being compiled for {platform}"
-    if reason is not None:
+    """Raises unless a native back end can run."""
+    if (reason := _obstacle(backend, dtype, platform, inputs)) is not None:
         raise ValueError(
             f"backend={backend!r} cannot run: {reason}. "
             "backend=None chooses one that can, and backend='xla' runs everywhere."
@@ -70,7 +65,7 @@ def choose(backend: str | None, dtype: DTypeLike, platform: str, inputs: Any = N
         return backend
     if platform not in ("cpu", "cuda") or not has_kernels_for(dtype):
         return "xla"
-    reason = obstacle(platform, dtype, inputs)
+    reason = _obstacle(platform, dtype, platform, inputs)
     if reason is None:
         return platform
     if reason not in _warned:

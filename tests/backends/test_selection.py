@@ -96,6 +96,12 @@ def test_on_a_gpu_that_the_build_does_not_cover():
 
 
 @pytest.mark.usefixtures("gpu_host")
+def test_on_a_gpu_that_no_build_covers():
+    with emulator.chip(70, code_architecture=0):
+        assert_falls_back("this sm_70 GPU; they need sm_75 or newer")
+
+
+@pytest.mark.usefixtures("gpu_host")
 @pytest.mark.parametrize("architecture", [75, 90])
 def test_code_for_sm_75_declines_all_but_float16(architecture):
     with emulator.chip(architecture, code_architecture=75):

@@ -6,6 +6,7 @@ its part of build/gpu-check/report.md.
 """
 
 import argparse
+import importlib.util
 import os
 import shutil
 import signal
@@ -20,6 +21,9 @@ LIMIT_SECONDS = 570
 
 PYTHON = sys.executable
 PYTEST = [PYTHON, "-m", "pytest", "--quiet", "--tb=short"]
+# Most of a test's time is compiling, on the CPU.
+HAS_XDIST = importlib.util.find_spec("xdist") is not None
+PARALLEL = [*PYTEST, "--numprocesses=auto", "--maxprocesses=8"] if HAS_XDIST else PYTEST
 SANITIZER = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
 SMALL_CASES = [*PYTEST, "tests/cuda/test_on_a_gpu.py::test_small_cases"]
 
@@ -55,11 +59,13 @@ STAGES = {
             ".",
         ],
     ],
-    "kernels": [[*PYTEST, "tests/cuda/test_kernels.py", "tests/cuda/test_on_a_gpu.py"]],
-    "suite": [[*PYTEST, "tests/ops", "tests/backends/test_frames.py", "-k", "cuda"]],
-    "sweep": [[*PYTEST, "tests/ops/test_sweep.py"]],
+    "kernels": [[*PARALLEL, "tests/cuda/test_kernels.py", "tests/cuda/test_recurrence.py"]],
+    "suite": [[*PARALLEL, "tests/ops", "tests/backends/test_frames.py", "-k", "cuda"]],
+    "sweep": [[*PARALLEL, "tests/ops/test_sweep.py"]],
+    "large": [[*PYTEST, "tests/cuda/test_on_a_gpu.py"]],
     "sanitizer": [sanitized(tool) for tool in ("memcheck", "racecheck", "synccheck")],
-    "speed": [[PYTHON, "-m", "benchmarks", "--only", "gpu"]],
+    "attention-speed": [[PYTHON, "-m", "benchmarks", "--only", "gpu-attention"]],
+    "recurrence-speed": [[PYTHON, "-m", "benchmarks", "--only", "gpu-recurrence"]],
 }
 
 

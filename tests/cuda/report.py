@@ -27,6 +27,8 @@ def small_cases():
         yield cases.windowed(64, 20, **options, **features), precision
         if dtype != "float32" and dim in (64, 128):
             yield cases.windowed(128, None, heads=1, **options), precision
+    for dim in (32, 64, 96, 128):
+        yield cases.self_referential(4, dim, batch=(1,), heads=1), "default"
 
 
 def kernel_rows():
@@ -64,6 +66,16 @@ def schedule_rows():
             )
 
 
+def recurrence_rows():
+    def places(architecture, dim, is_backward):
+        with emulator.chip(architecture):
+            cells = emulator.controls().plan_recurrence(999, dim, is_backward)["cells"]
+        return " / ".join(str(2 * count) for count in cells)
+
+    for dim in (16, 32, 48, 64, 96, 128, 200, 256):
+        yield dim, *(places(chip, dim, way) for chip in (90, 86, 75) for way in (False, True))
+
+
 def main():
     table(
         "Registers are nvcc's. The rest is from an emulated H100, where the general kernels also "
@@ -75,6 +87,11 @@ def main():
         "The tiles that an H100 gets, and the products that they issue for each useful one.",
         ["Problem", "Kernel", "Rows", "Columns", "Issued / useful"],
         schedule_rows(),
+    )
+    table(
+        "KiB of a head's matrix, and backwards its cotangent, in registers / shared / global.",
+        ["D", *(f"sm_{chip} {way}" for chip in (90, 86, 75) for way in ("forward", "backward"))],
+        recurrence_rows(),
     )
 
 

@@ -48,6 +48,20 @@ def test_local_attention_refuses(changes, message):
         train(**changes)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "message"),
+    [(np.float16, "x must be float32"), (np.float32, "workspace is too small")],
+)
+def test_the_recurrence_refuses(dtype, message):
+    x, weights = ones(2, 1, 128, dtype=dtype), ones(1, 128, 388)
+    results = (ones(9, dtype=np.uint32), x, weights, ABSENT)
+    call = jax.ffi.ffi_call("jax_attn_cuda_self_referential_forward", results)
+    with emulator.chip():
+        rule = extension.cuda().RecurrenceRule(output_dim=128, traced=False).attributes()
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+            jax.block_until_ready(call(x, weights, ABSENT, ABSENT, ABSENT, rule=rule))
+
+
 def test_no_frame_or_dilation_leaves_the_buffers():
     rng = np.random.default_rng(0)
     extremes = np.array([-(2**31), -9, -1, 0, 0, 1, 2, 5, 7, 2**31 - 9, 2**31 - 1], np.int32)

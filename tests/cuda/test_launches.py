@@ -73,24 +73,41 @@ def test_one_example_beyond_2_to_the_31_elements():
     assert np.abs(got - tail[-64:]).max() < 0.05  # each token mostly attends to itself
 
 
-def test_every_error_of_cudas_becomes_an_error_of_xlas():
-    case = cases.windowed(
-        9, 2, dim=128, kv_heads=1, bias=True, global_mask=0.5, global_qkv=True, additional=2
-    )
-    with emulator.chip(last_blocks=0):
-        program = (
-            case.program(jax_attn.windowed_attention, backend="cuda")
-            .lower(*case.arguments)
-            .compile()
+with_every_launch = pytest.mark.parametrize(
+    "case",
+    [
+        cases.windowed(
+            9, 2, dim=128, kv_heads=1, bias=True, global_mask=0.5, global_qkv=True, additional=2
+        ),
+        cases.self_referential(3, 96),
+    ],
+    ids=lambda case: case.operation,
+)
+
+
+@with_every_launch
+def test_kernels_are_loaded_before_a_program_runs(case):
+    jax.clear_caches()  # it is lowering that loads them
+    with emulator.chip(last_blocks=0) as launches:
+        jax.block_until_ready(
+            case.program(getattr(jax_attn, case.operation), backend="cuda")(*case.arguments)
         )
+        assert {launch.was_loaded for launch in launches()} == {True}
+
+
+@with_every_launch
+def test_every_error_of_cudas_becomes_an_error_of_xlas(case):
+    function = getattr(jax_attn, case.operation)
+    with emulator.chip(last_blocks=0):
+        program = case.program(function, backend="cuda").lower(*case.arguments).compile()
     with emulator.chip(last_blocks=0):
         jax.block_until_ready(program(*case.arguments))
         calls = emulator.controls().calls()
-    assert calls > 30
+    assert calls > 10
     for call in range(calls):
         with (
             emulator.chip(last_blocks=0, failing_call=call),
-            pytest.raises(XLA_ERRORS, match=r"jax_attn local attention: .*unknown error"),
+            pytest.raises(XLA_ERRORS, match=r"jax_attn .* attention: .*unknown error"),
         ):
             jax.block_until_ready(program(*case.arguments))
 

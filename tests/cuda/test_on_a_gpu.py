@@ -16,6 +16,8 @@ SMALL = {
         150, 9, kv_heads=1, global_mask=0.05, segments=0.02, dtype="float16", **FEATURES
     ),
     "split": cases.windowed(1100, None, queries=3, batch=(1,), heads=1, dim=136),
+    "recurrence": cases.self_referential(19, 96, heads=1, reset=0.1, token_mask=0.9, state=True),
+    "large recurrence": cases.self_referential(5, 200, batch=(1,), heads=1),
 }
 
 
@@ -32,6 +34,7 @@ BUSY = {
     ),
     "neighborhood": cases.neighborhood((161, 167), (9, 9), heads=3, dim=64, bias=True),
     "wide": cases.neighborhood((20000,), (999,), dim=128, dtype="float16"),
+    "recurrence": cases.self_referential(200, 96, batch=(20,), heads=8, reset=0.01, softmaxed=True),
 }
 
 
@@ -52,12 +55,18 @@ def test_none_chooses_the_kernels():
 
 @pytest.mark.parametrize("copies", [70_000, 2**31 // (64 * 64) + 1])
 def test_beyond_65535_examples_and_2_to_the_31_elements(copies):
+    """The larger takes 26 GB."""
     case = cases.windowed(64, 3, batch=(), heads=1, dim=64, dtype="float16")
+    case.inputs["key"] = case.inputs["value"] = x = case.inputs["query"]
+    case.cotangents[0][:], case.cotangents[1][:] = x, 0
 
-    def on_copies(query, key, value, **options):
-        qkv = (jnp.broadcast_to(x, (copies, *x.shape)) for x in (query, key, value))
-        return tuple(x[-1] for x in jax_attn.windowed_attention(*qkv, **options, backend="cuda"))
+    @jax.jit
+    def last_of_copies(x):
+        x = jnp.broadcast_to(x, (copies, *x.shape))
+        step = case.step(jax_attn.windowed_attention, backend="cuda")
+        results = step(dict.fromkeys(case.inputs, x), {}, (x, jnp.zeros(x.shape[:-1])))
+        return {name: result[-1] for name, result in results.items()}
 
     with on_cuda():
-        results = jax.device_get(case.program(on_copies)(*case.arguments))
+        results = jax.device_get(last_of_copies(x))
     accuracy.assert_follows_rule(case, results)

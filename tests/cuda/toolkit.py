@@ -72,6 +72,7 @@ def compile_cubin(source, architecture, cubin, *flags):
 
 def short_name(kernel):
     """From a demangled name to such as `Float16 forward plain 128`."""
+    kernel = re.sub(r"PlannedCall<.*", "", kernel)
     name, arguments = re.match(
         r"(?:void )?(\w+)(?:<(.*)>)?\(", re.sub(r"\w+::", "", kernel)
     ).groups()

@@ -48,7 +48,7 @@ def configure(chip):
         settings["code_architecture"] = chip.architecture
     controls().configure(
         **settings,
-        block_shared=SHARED_LIMITS[chip.architecture] * 1024,
+        block_shared=SHARED_LIMITS.get(chip.architecture, 48) * 1024,
         reserved_shared=1024 if chip.architecture >= 80 else 0,
     )
 

@@ -34,8 +34,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_feature(name, host_backend):
-    accuracy.check(CASES[name], host_backend)
+def test_feature(name, exact_backend):
+    accuracy.check(CASES[name], exact_backend)
 
 
 EVERYTHING = {
@@ -47,5 +47,5 @@ EVERYTHING = {
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_feature_at_once(dtype, host_backend):
-    accuracy.check(EVERYTHING[dtype], host_backend)
+def test_every_feature_at_once(dtype, exact_backend):
+    accuracy.check(EVERYTHING[dtype], exact_backend)

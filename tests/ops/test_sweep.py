@@ -10,13 +10,13 @@ from hypothesis import given, note
 from hypothesis import strategies as st
 
 from tests.support import accuracy, cases
-from tests.support.backends import TARGETS, selected
+from tests.support.backends import CUDA_TARGETS, ON_GPU, TARGETS, selected
 
 
 def check_everywhere(build, **arguments):
     note(f"cases.{build.__name__}(**{arguments})")
     case = build(**arguments)
-    for target in TARGETS:
+    for target in CUDA_TARGETS if ON_GPU else TARGETS:
         with selected(target) as backend:
             note(target)
             accuracy.check(case, backend)

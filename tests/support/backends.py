@@ -18,7 +18,8 @@ NATIVE = extension.cpu()
 CPU_TARGETS = [f"cpu-{name}" for name in NATIVE.instruction_sets()]
 HOST_TARGETS = [*CPU_TARGETS, "xla"]
 EXACT_TARGETS = [*HOST_TARGETS, "cuda-highest"]
-TARGETS = [*EXACT_TARGETS, "cuda-default"]
+CUDA_TARGETS = ["cuda-highest", "cuda-default"]
+TARGETS = [*HOST_TARGETS, *CUDA_TARGETS]
 
 # Small problems are split up on a large chip, and on a tiny one each block takes many items.
 _CHIPS = {"highest": {"architecture": 90}, "default": {"architecture": 80, "multiprocessors": 1}}

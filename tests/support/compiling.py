@@ -4,6 +4,8 @@ import functools
 
 import jax
 
+from tests.support.backends import ON_GPU
+
 
 @functools.cache
 def _quick_options():
@@ -17,4 +19,4 @@ def _quick_options():
 
 
 def quick_jit(function):
-    return jax.jit(function, compiler_options=_quick_options())
+    return jax.jit(function, compiler_options=None if ON_GPU else _quick_options())

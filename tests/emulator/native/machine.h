@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -31,8 +32,9 @@ struct Launch {
   int threads = 0, shared_bytes = 0;
   std::vector<int> row_tile, column_tile;  // of a tiled kernel's first leg
   int parts = 1;
+  bool was_loaded = false;  // ahead of the launch
 
-  int64_t multiply_adds = 0, bytes_read = 0, bytes_written = 0;
+  int64_t multiply_adds = 0, barriers = 0, bytes_read = 0, bytes_written = 0;
   // Passes through shared memory's banks, and those of them that a conflict caused.
   int64_t wavefronts = 0, conflicts = 0;
 };
@@ -42,6 +44,7 @@ struct Machine {
   Settings settings = {};
   std::vector<Launch> launches;
   std::map<const void*, int> shared_allowances;
+  std::set<const void*> loaded;
   int calls = 0;
 
   cudaStream_t stream() { return reinterpret_cast<cudaStream_t>(this); }

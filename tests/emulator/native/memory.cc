@@ -154,7 +154,10 @@ void begin_launch(size_t bytes) {
 }
 
 void begin_block() { block_epoch = ++epoch; }
-void pass_barrier() { ++epoch; }
+void pass_barrier() {
+  ++epoch;
+  ++machine.launches.back().barriers;
+}
 void* shared_memory() { return shared_bytes; }
 
 void check_access(const void* address, size_t bytes, size_t alignment, Access access,

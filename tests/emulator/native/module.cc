@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "common/window.h"
+#include "cuda/self_referential/plan.h"
 #include "tests/emulator/native/custom_calls.h"
 #include "tests/emulator/native/machine.h"
 #include "tests/emulator/native/planted.h"
@@ -41,8 +42,23 @@ void configure(int architecture, int code_architecture, int multiprocessors, int
   machine.settings = {architecture,    code_architecture, multiprocessors, block_shared,
                       reserved_shared, counts_conflicts,  last_blocks,     failing_call};
   machine.shared_allowances.clear();
+  machine.loaded.clear();
   machine.launches.clear();
   machine.calls = 0;
+}
+
+// For so many sequences, with as many outputs as inputs, on the present chip.
+py::dict plan_recurrence(int64_t sequences, int64_t dim, bool is_backward) {
+  using namespace py::literals;
+  const jax_attn::SelfReferential p = {{}, sequences, 1, 1, dim, dim, {}, {}, {}, {}, {}};
+  const auto plan = jax_attn::cuda::plan_recurrence(
+      p, is_backward, {machine.settings.multiprocessors, machine.settings.block_shared});
+  const int64_t all_cells = (1 + is_backward) * int64_t{plan.bands} * plan.slabs;
+  return py::dict("kernel_bands"_a = plan.kernel_bands, "threads"_a = 32 * plan.warps,
+                  "parts"_a = plan.parts, "shared_bytes"_a = 4 * plan.shared_floats(),
+                  "vectors_on_chip"_a = plan.vectors_on_chip,
+                  "cells"_a = py::make_tuple(all_cells - plan.cells, plan.shared_cells,
+                                             plan.cells - plan.shared_cells));
 }
 
 }  // namespace
@@ -58,6 +74,8 @@ PYBIND11_MODULE(_emulator, module) {
       .def_readonly("column_tile", &Launch::column_tile)
       .def_readonly("parts", &Launch::parts)
       .def_readonly("multiply_adds", &Launch::multiply_adds)
+      .def_readonly("was_loaded", &Launch::was_loaded)
+      .def_readonly("barriers", &Launch::barriers)
       .def_readonly("bytes_read", &Launch::bytes_read)
       .def_readonly("bytes_written", &Launch::bytes_written)
       .def_readonly("wavefronts", &Launch::wavefronts)
@@ -90,6 +108,7 @@ PYBIND11_MODULE(_emulator, module) {
     const auto keys = key_ranks(rule, rank, members), queries = query_ranks(rule, rank, members);
     return std::pair(std::pair(keys.begin, keys.end), std::pair(queries.begin, queries.end));
   });
+  module.def("plan_recurrence", plan_recurrence);
   module.def("to_f16", to_f16);
   module.def("from_f16", from_f16);
 }

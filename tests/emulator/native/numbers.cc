@@ -48,12 +48,12 @@ uint32_t pack_bf16(float low, float high) {
   return to_bf16(low) | uint32_t{to_bf16(high)} << 16;
 }
 
-// Ties go away from zero, and from sm_90 on to even.
+// Ties go away from zero, and from sm_90 on to even. The last 13 bits are undefined, so are spoilt.
 uint32_t to_tf32(float x) {
   require_sm80();
   const uint32_t bits = std::bit_cast<uint32_t>(x);
   const uint32_t half = architecture() >= 90 ? 0xfff + (bits >> 13 & 1) : 0x1000;
-  return (std::isnan(x) ? 0x7fffffff : bits + half) & ~0x1fffu;
+  return (std::isnan(x) ? 0x7fffffff : bits + half) | 0x1555u;
 }
 
 float exp2(float x) {

@@ -35,6 +35,7 @@ std::string name_of(const void* kernel) {
 Launch describe(const cudaLaunchConfig_t& config, const void* kernel, const void* argument) {
   Launch launch;
   launch.kernel = name_of(kernel);
+  launch.was_loaded = machine.loaded.count(kernel);
   launch.blocks = config.gridDim.x;
   launch.threads = config.blockDim.x;
   launch.shared_bytes = static_cast<int>(config.dynamicSmemBytes);
@@ -127,8 +128,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
   return is_chosen_to_fail() ? cudaErrorUnknown : cudaSuccess;
 }
 
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel) {
   if (is_chosen_to_fail()) return cudaErrorUnknown;
+  machine.loaded.insert(kernel);
   attributes->ptxVersion = emulator::architecture();
   return attributes->ptxVersion ? cudaSuccess : cudaErrorNoKernelImageForDevice;
 }

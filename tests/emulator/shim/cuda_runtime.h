@@ -101,6 +101,12 @@ enum cudaError_t {
   cudaErrorInvalidConfiguration,
   cudaErrorInvalidResourceHandle,
   cudaErrorNoKernelImageForDevice,
+  cudaErrorInsufficientDriver,
+  cudaErrorInvalidDeviceFunction,
+  cudaErrorInvalidPtx,
+  cudaErrorUnsupportedPtxVersion,
+  cudaErrorJitCompilerNotFound,
+  cudaErrorJitCompilationDisabled,
   cudaErrorLaunchFailure,
   cudaErrorUnknown,
 };

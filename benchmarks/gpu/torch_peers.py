@@ -6,11 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from benchmarks import timing
+from benchmarks.gpu.rivals import Rival
 
 
 @dataclass(frozen=True)
@@ -18,21 +17,6 @@ class Pattern:
     grid: tuple[int, ...]
     kernel: tuple[int, ...]
     shifts: bool = True  # neighborhood attention; otherwise windowed
-
-
-@dataclass(frozen=True)
-class Rival:
-    """`start` queues one run and gives its results, and `wait` returns when the queue is empty."""
-
-    start: Callable[[], Any]
-    wait: Callable[[Any], Any]
-    output: Callable[[], Array]
-
-
-def in_jax(function: Callable[..., Array], inputs: dict[str, Array], mode: str) -> Rival:
-    program = timing.MODES[mode](function, inputs)
-    start = functools.partial(program.compiled, *program.arguments)
-    return Rival(start, jax.block_until_ready, lambda: jax.tree.leaves(start())[0])
 
 
 def _in_torch(function: Callable[..., Any], inputs: dict[str, Array], mode: str) -> Rival:

@@ -1,4 +1,4 @@
-"""The cuda back end in bfloat16, beside the peers that are installed."""
+"""Local attention in bfloat16, beside the peers that are installed."""
 
 import functools
 import math
@@ -10,7 +10,8 @@ from jax import Array
 
 import jax_attn
 from benchmarks import timing
-from benchmarks.gpu_peers import PEERS, Pattern, Rival, in_jax
+from benchmarks.gpu.rivals import compare, in_jax
+from benchmarks.gpu.torch_peers import PEERS, Pattern
 from benchmarks.workloads import TRAINING_FLOPS, normal
 
 COLUMNS = ["Problem", "Pass", "cuda, ms", "TFLOP/s", "Of a copy's bytes/s", "Peers, ms"]
@@ -18,44 +19,12 @@ COLUMNS = ["Problem", "Pass", "cuda, ms", "TFLOP/s", "Of a copy's bytes/s", "Pee
 # With the batch, the heads and head_dim.
 PROBLEMS = {
     "32768 tokens, kernel 2048": (Pattern((32768,), (2048,)), 1, 1, 128),
-    "256 x 256, kernel 80 x 80": (Pattern((256, 256), (80, 80)), 1, 24, 128),
-    "30 x 48 x 80, kernel 18 x 24 x 24": (Pattern((30, 48, 80), (18, 24, 24)), 1, 24, 128),
     "longformer": (Pattern((4096,), (513,), shifts=False), 1, 12, 64),
     "nat, batch 64": (Pattern((56, 56), (7, 7)), 64, 2, 32),
+    "256 x 256, kernel 80 x 80": (Pattern((256, 256), (80, 80)), 1, 24, 128),
+    "30 x 48 x 80, kernel 18 x 24 x 24": (Pattern((30, 48, 80), (18, 24, 24)), 1, 24, 128),
 }
-
-# Runs are queued so many at a time, since one may take less time than waiting for it does.
-QUEUED = 10
 COPY_BYTES = 2**29
-
-
-def race(rivals: dict[str, Rival], rounds: int) -> dict[str, timing.Timing]:
-    def queue(rival: Rival) -> None:
-        for _ in range(QUEUED):
-            results = rival.start()
-        rival.wait(results)
-
-    times = timing.race({name: functools.partial(queue, r) for name, r in rivals.items()}, rounds)
-    return {name: time._replace(median=time.median / QUEUED) for name, time in times.items()}
-
-
-def enter_peers(
-    ours: Rival, peers: dict[str, Callable[[], Rival]]
-) -> tuple[dict[str, Rival], list[str]]:
-    """Those that run and agree, and why each other does not."""
-    want = ours.output().astype(jnp.float32)
-    entered, excuses = {}, []
-    for name, make in peers.items():
-        try:
-            rival = make()
-            error = jnp.linalg.norm((rival.output() - want).ravel()) / jnp.linalg.norm(want.ravel())
-        except Exception as failure:  # a peer that is absent or broken must not cost our figures
-            excuses.append(f"{name}: {failure!r:.80}")
-            continue
-        if not error < 0.02:
-            raise SystemExit(f"{name} differs from the cuda back end by {error:.1e}")
-        entered[name] = rival
-    return entered, excuses
 
 
 def operation(pattern: Pattern) -> tuple[Callable[..., Array], int]:
@@ -77,11 +46,8 @@ def rows(rounds: int) -> Iterator[list[str]]:
         attention, pairs = operation(pattern)
         for mode in timing.MODES:
             ours = in_jax(functools.partial(attention, backend="cuda"), inputs, mode)
-            peers, excuses = enter_peers(
-                ours,
-                {n: functools.partial(make, pattern, inputs, mode) for n, make in PEERS.items()},
-            )
-            times = race({"cuda": ours, "copy": copy, **peers}, rounds)
+            peers = {n: functools.partial(make, pattern, inputs, mode) for n, make in PEERS.items()}
+            times, others = compare({"cuda": ours, "copy": copy}, peers, rounds)
             seconds, trains = times["cuda"].median, mode == "training"
             flops = 4 * dim * batch * heads * pairs * (TRAINING_FLOPS if trains else 1)
             moved = inputs["query"].nbytes * (8 if trains else 4)
@@ -91,5 +57,5 @@ def rows(rounds: int) -> Iterator[list[str]]:
                 f"{times['cuda']:.3f}",
                 f"{flops / seconds / 1e12:.0f}",
                 f"{moved / seconds / (2 * COPY_BYTES / times['copy'].median):.0%}",
-                "; ".join([*(f"{peer} {times[peer]:.3f}" for peer in peers), *excuses]),
+                others,
             ]

@@ -1,0 +1,1 @@
+"""The cuda back end on a GPU."""

@@ -1,0 +1,21 @@
+"""The self-referential recurrence in float32, beside a checkpointed `lax.scan`."""
+
+import functools
+from collections.abc import Iterator
+
+from benchmarks import timing
+from benchmarks.gpu.rivals import compare, in_jax
+from benchmarks.workloads import self_referential
+
+COLUMNS = ["Batch x length x heads x D", "Pass", "cuda, ms", "Peer, ms"]
+PROBLEMS = [(20, 512, 8, 96), (20, 512, 16, 48)]
+
+
+def rows(rounds: int) -> Iterator[list[str]]:
+    for shape in PROBLEMS:
+        workload = self_referential(*shape)
+        for mode in timing.MODES:
+            ours = in_jax(workload.on("cuda"), workload.inputs, mode)
+            scan = functools.partial(in_jax, workload.make_peer(), workload.inputs, mode)
+            times, others = compare({"cuda": ours}, {"lax.scan": scan}, rounds)
+            yield [" x ".join(map(str, shape)), mode, f"{times['cuda']:.3f}", others]

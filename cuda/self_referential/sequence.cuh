@@ -1,0 +1,167 @@
+// A block's sequence: where it lies in the buffers, and the walk along its steps.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/copies.cuh"
+#include "cuda/self_referential/cell.cuh"
+#include "cuda/self_referential/kernels.h"
+
+namespace jax_attn::cuda {
+
+// The blocks of columns, in the order of the weights and the rates.
+enum Block { kOutput, kQuery, kKey, kRate };
+
+// A lane's four columns, of which the first `count` exist.
+struct OwnColumns {
+  int block, first, count;  // `first` is a column of the weights
+};
+
+// It keeps little of its own: registers are for the matrix.
+template <class Call, int kBands_>
+class Sequence {
+ public:
+  static constexpr int kBands = kBands_;
+  static constexpr bool kReversed = std::is_same_v<Call, SelfReferentialBackward>;
+
+  const SelfReferential& p;
+  const RecurrencePlan& plan;
+
+  JAX_ATTN_DEVICE explicit Sequence(const PlannedCall<Call>& planned)
+      : p(planned.call.problem),
+        plan(planned.plan),
+        planned_(planned),
+        number_(kReversed ? blockIdx.x : blockIdx.x / plan.parts) {}
+
+  JAX_ATTN_DEVICE int dim() const { return static_cast<int>(p.dim); }
+  JAX_ATTN_DEVICE int bands() const { return kBands == kAnyBands ? plan.bands : kBands; }
+  JAX_ATTN_DEVICE int rows() const { return bands() * kBandRows; }
+
+  // Blocks that share a head all compute its q, k and beta columns, and the first stores them.
+  JAX_ATTN_DEVICE int part() const { return kReversed ? 0 : blockIdx.x - number_ * plan.parts; }
+  JAX_ATTN_DEVICE int first_output() const { return part() * plan.part_outputs; }
+  JAX_ATTN_DEVICE int outputs() const {
+    return min(plan.part_outputs, static_cast<int>(p.output_dim) - first_output());
+  }
+  JAX_ATTN_DEVICE bool stores(int block) const { return block == kOutput || part() == 0; }
+
+  // In x and y, counted in vectors.
+  JAX_ATTN_DEVICE int64_t entry(int t) const {
+    return number_ + (example() * (p.length - 1) + t) * p.heads;
+  }
+  JAX_ATTN_DEVICE int64_t matrix_offset() const { return number_ * p.dim * p.columns(); }
+  JAX_ATTN_DEVICE int64_t trace_offset(int t) const {
+    return (number_ * p.length + t) * p.trace_width();
+  }
+
+  JAX_ATTN_DEVICE uint8_t resets(int t) const { return p.reset ? p.reset[token(t)] : 0; }
+
+  JAX_ATTN_DEVICE OwnColumns own_columns(int slab) const {
+    const int at = first_column(slab), query_column = static_cast<int>(p.query_column());
+    if (at < plan.width) return {kQuery, query_column + at, dim() - at};
+    const int key = at - plan.width, output = at - plan.output_column();
+    if (key < plan.width) return {kKey, query_column + dim() + key, dim() - key};
+    if (output < 0) return {kRate, query_column + 2 * dim(), kRates};
+    return {kOutput, first_output() + output, outputs() - output};
+  }
+
+  template <class Body>
+  JAX_ATTN_DEVICE void for_each_slab(Body body) const {
+    if constexpr (kBands != kAnyBands) {
+      body(warp());
+    } else {
+#pragma unroll 1
+      for (int slab = warp(); slab < plan.slabs; slab += plan.warps) body(slab);
+    }
+  }
+
+  // Gives jobs 0 to kCount - 1 to different warps, while there are enough.
+  template <int kCount, class Body>
+  JAX_ATTN_DEVICE void share_jobs(Body body) const {
+#pragma unroll 1
+    for (int job = warp(); job < kCount; job += plan.warps) body(job);
+  }
+
+  // A warp goes over a vector of q's width, with four elements from `at` on to a lane.
+  template <class Body>
+  JAX_ATTN_DEVICE void for_each_four(Body body) const {
+    for (int at = 4 * lane(); at < plan.width; at += 4 * kLanes) {
+      body(at);
+      if (kBands != kAnyBands) break;
+    }
+  }
+
+  JAX_ATTN_DEVICE void clear(float* vector, int count) const {
+    for (int i = ptx::thread_index(); i < count; i += plan.warps * kLanes) vector[i] = 0;
+  }
+
+  JAX_ATTN_DEVICE float* cell(int index) const {
+    const bool is_shared = index < static_cast<int>(plan.shared_cells);
+    return (is_shared ? shared() : workspace()) + int64_t{index} * kCellFloats;
+  }
+
+  // What follows the two buffers of inputs.
+  JAX_ATTN_DEVICE float* passed_vectors() const {
+    return vectors() + 2 * plan.chunk * plan.step_floats;
+  }
+
+  // A warp starts to copy `count` floats into a buffer of inputs, and zeros up to `padded`.
+  JAX_ATTN_DEVICE void fetch(float* to, const float* from, int count, int padded) const {
+#pragma unroll 1
+    for (int i = lane(); i < padded; i += kLanes) {
+      if (vectors_on_chip()) {
+        start_copy<float>(to + i, from + i, i < count);
+      } else {
+        to[i] = i < count ? from[i] : 0;
+      }
+    }
+  }
+
+  // Calls `step(inputs, t, is_real, resets)` on the whole block for each step in turn. A chunk of
+  // steps earlier, one warp is asked to `fetch_step(inputs, t)`.
+  template <class FetchStep, class Step>
+  JAX_ATTN_DEVICE void walk(FetchStep fetch_step, Step step) const {
+    const int length = static_cast<int>(p.length), chunk = plan.chunk;
+    const auto time = [&](int i) { return kReversed ? length - 1 - i : i; };
+    const auto inputs = [&](int i) { return vectors() + (i & (2 * chunk - 1)) * plan.step_floats; };
+
+    // Two lanes read ahead for each step: whether it is masked, and whether it resets.
+    unsigned flags = 0;
+    uint8_t coming_flag = 0;
+#pragma unroll 1
+    for (int i = -chunk; i < length; flags >>= 2, i = i < 0 ? 0 : i + 1) {
+      if ((i & (chunk - 1)) == 0) {
+        wait_for_copies();
+        __syncthreads();
+        flags = __ballot_sync(kAllLanes, coming_flag);
+        const int next = i + chunk, end = min(next + chunk, length);
+        const uint8_t* array = lane() % 2 ? p.reset : p.token_mask;
+        if (array && next + lane() / 2 < end) coming_flag = array[token(time(next + lane() / 2))];
+#pragma unroll 1
+        for (int j = next + warp(); j < end; j += plan.warps) fetch_step(inputs(j), time(j));
+      }
+      if (i >= 0) step(inputs(i), time(i), !p.token_mask || flags & 1, flags & 2);
+    }
+  }
+
+ private:
+  JAX_ATTN_DEVICE uint32_t example() const { return number_ / static_cast<uint32_t>(p.heads); }
+  JAX_ATTN_DEVICE int64_t token(int t) const { return example() * p.length + t; }
+  JAX_ATTN_DEVICE float* workspace() const {
+    return planned_.workspace + number_ * planned_.workspace_floats;
+  }
+  JAX_ATTN_DEVICE static float* shared() { return static_cast<float*>(ptx::shared_memory()); }
+  JAX_ATTN_DEVICE bool vectors_on_chip() const {
+    return kBands != kAnyBands || plan.vectors_on_chip;
+  }
+
+  JAX_ATTN_DEVICE float* vectors() const {
+    if (!vectors_on_chip()) return workspace() + plan.cells * kCellFloats;
+    return shared() + static_cast<int>(plan.shared_cells) * kCellFloats;
+  }
+
+  const PlannedCall<Call>& planned_;
+  uint32_t number_;
+};
+
+}  // namespace jax_attn::cuda
