@@ -24,8 +24,6 @@ struct Float16 {
     return ptx::to_f16(low) | uint32_t{ptx::to_f16(high)} << 16;
   }
 
-  JAX_ATTN_DEVICE static float widen(uint16_t bits) { return ptx::from_f16(bits); }
-
   template <bool kTransposed>
   JAX_ATTN_DEVICE static void mma(float (&c)[4], const Operand (&a)[4], Operand b0, Operand b1) {
     if (ptx::architecture() >= 80) return ptx::mma_f16(c, a, b0, b1);
@@ -40,18 +38,12 @@ struct BFloat16 {
 
   JAX_ATTN_DEVICE static Operand operand(uint32_t word) { return word; }
   JAX_ATTN_DEVICE static uint32_t pack(float low, float high) { return ptx::pack_bf16(low, high); }
-  JAX_ATTN_DEVICE static float widen(uint16_t bits) {
-    return __uint_as_float(uint32_t{bits} << 16);
-  }
 
   template <bool kTransposed>
   JAX_ATTN_DEVICE static void mma(float (&c)[4], const Operand (&a)[4], Operand b0, Operand b1) {
     ptx::mma_bf16(c, a, b0, b1);
   }
 };
-
-// What the tensor core would see of `x`. The conversion leaves its last 13 bits undefined.
-JAX_ATTN_DEVICE float as_tf32(float x) { return __uint_as_float(ptx::to_tf32(x) & ~0x1fffu); }
 
 struct Tf32 {
   static constexpr int kBytes = 4, kArchitecture = 80;
@@ -76,7 +68,8 @@ struct Tf32x3 {
   };
 
   JAX_ATTN_DEVICE static Operand operand(uint32_t word) {
-    const float head = as_tf32(__uint_as_float(word));
+    // The conversion leaves the last 13 bits undefined.
+    const float head = __uint_as_float(ptx::to_tf32(__uint_as_float(word)) & ~0x1fffu);
     return {__float_as_uint(head), ptx::to_tf32(__uint_as_float(word) - head)};
   }
 
@@ -98,23 +91,10 @@ struct Tf32x3 {
 struct Octet {
   float x[8];
 
-  template <class Math>
-  JAX_ATTN_DEVICE static Octet load(const void* array, int64_t index) {
-    const uint4* from = static_cast<const uint4*>(array) + index / 8 * (Math::kBytes / 2);
-    Octet octet;
-    unrolled<Math::kBytes / 2>([&](int part) {
-      const uint4 chunk = from[part];
-      const uint32_t words[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
-      unrolled<4>([&](int i) {
-        if constexpr (Math::kBytes == 4) {
-          octet.x[4 * part + i] = __uint_as_float(words[i]);
-        } else {
-          octet.x[2 * i] = Math::widen(static_cast<uint16_t>(words[i]));
-          octet.x[2 * i + 1] = Math::widen(static_cast<uint16_t>(words[i] >> 16));
-        }
-      });
-    });
-    return octet;
+  JAX_ATTN_DEVICE static Octet load(const float* aligned) {
+    const float4 a = reinterpret_cast<const float4*>(aligned)[0],
+                 b = reinterpret_cast<const float4*>(aligned)[1];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
   }
 
   template <class Math>

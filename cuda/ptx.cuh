@@ -143,12 +143,6 @@ JAX_ATTN_DEVICE uint16_t to_f16(float x) {
   return bits;
 }
 
-JAX_ATTN_DEVICE float from_f16(uint16_t bits) {
-  float x;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
-  return x;
-}
-
 // Within 2 units in the last place. Denormal results become 0.
 JAX_ATTN_DEVICE float exp2(float x) {
   float y;

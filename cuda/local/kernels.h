@@ -18,6 +18,8 @@ struct TiledKernel {
 // Of the kernels that have no tiles. They stride over their work, so any number of blocks will do.
 constexpr int kFlatThreads = 256;
 
+constexpr int kStatisticsThreads = 2;  // for each query
+
 struct StatisticsCall {
   LocalResults<const void, const float> results, cotangents;
   QueryStatistics* statistics;

@@ -26,7 +26,7 @@ struct Partials {
   JAX_ATTN_DEVICE Octet sum(int at) const {
     Octet sum = {};
     for_each([&](const float* row) {
-      const Octet term = Octet::load<Float32>(row, at);
+      const Octet term = Octet::load(row + at);
       unrolled<8>([&](int i) { sum.x[i] += term.x[i]; });
     });
     return sum;
@@ -39,7 +39,7 @@ struct Partials {
     Octet sum = {};
     for_each([&](const float* row) {
       const float weight = expf(row[lse_at] - top);
-      const Octet term = Octet::load<Float32>(row, at);
+      const Octet term = Octet::load(row + at);
       unrolled<8>([&](int i) { sum.x[i] += weight * term.x[i]; });
       total += weight;
     });

@@ -8,7 +8,6 @@
 namespace jax_attn::cuda::ptx {
 
 using emulator::architecture;
-using emulator::from_f16;
 using emulator::shared_memory;
 using emulator::to_f16;
 using emulator::to_tf32;
