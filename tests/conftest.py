@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -7,6 +9,10 @@ from tests.support.backends import EXACT_TARGETS, HOST_TARGETS, ON_GPU, TARGETS,
 pytest.register_assert_rewrite("tests.support.accuracy")
 
 collect_ignore = [] if ON_GPU else ["cuda/test_on_a_gpu.py"]
+
+# Most of the suite's time goes to tracing and lowering. These two take a tenth off it.
+gc.set_threshold(50_000, 20, 20)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 # Shrinking would compile a program for every attempt.
 settings.register_profile(

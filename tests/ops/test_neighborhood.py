@@ -38,10 +38,6 @@ CASES = {
     "tile size + 1": neighborhood((5, 9), (3, 3), **TINY),
     "several blocks": neighborhood((37, 41), (7, 9), stride=(2, 3), bias=True, **TINY),
     "several blocks of video": neighborhood((9, 11, 13), (5, 3, 7), bias=True, **TINY),
-    # At head_dim 256 the cpu kernel takes 1,024 keys at a time.
-    "several panels": neighborhood(
-        (37, 35), (33, 27), sizes=[36, 34], bias=True, **{**TINY, "dim": 256}
-    ),
     "no examples": neighborhood((3, 5), (3, 3), batch=(0,), bias=True),
     "no rows": neighborhood((0, 5), (3, 3), bias=True, additional=2),
 }
@@ -50,6 +46,14 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_feature(name, backend):
     accuracy.check(CASES[name], backend)
+
+
+# At head_dim 256 the cpu kernel takes 1,024 keys at a time.
+PANELS = neighborhood((37, 35), (33, 27), sizes=[36, 34], bias=True, **{**TINY, "dim": 256})
+
+
+def test_several_panels(host_backend):
+    accuracy.check(PANELS, host_backend)
 
 
 EVERYTHING = {

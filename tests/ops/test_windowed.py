@@ -68,13 +68,6 @@ CASES = {
     "everything, decoding": windowed(
         101, (13, 4), queries=37, query_offset=[64, 11], is_causal=True, **EVERYTHING
     ),
-    # At head_dim 256 the cpu kernel takes 1,024 keys at a time.
-    "windows of several panels": windowed(
-        1301, (1100, 30), **{**TINY, "dim": 256}, bias=True, dropout_rate=0.1
-    ),
-    "lists of several panels": windowed(
-        1213, 2, **{**TINY, "dim": 256}, global_mask=0.9, additional=2111, is_causal=True
-    ),
     "several blocks": windowed(1499, (70, 33), **TINY, bias=True, global_mask=0.003),
     "no examples": windowed(7, 2, batch=(0,), bias=True, global_mask=0.5, dropout_rate=0.1),
     "no tokens": windowed(0, 2, bias=True, additional=3, token_mask=0.5, global_mask=0.5),
@@ -123,11 +116,21 @@ def test_head_dim(dim, backend):
     accuracy.check(HEAD_DIMS[dim], backend)
 
 
-WIDEST = windowed(37, 9, dim=301, value_dim=2)
+HOST_CASES = {
+    "head_dim beyond the cuda kernels": windowed(37, 9, dim=301, value_dim=2),
+    # At head_dim 256 the cpu kernel takes 1,024 keys at a time.
+    "windows of several panels": windowed(
+        1301, (1100, 30), **{**TINY, "dim": 256}, bias=True, dropout_rate=0.1
+    ),
+    "lists of several panels": windowed(
+        1213, 2, **{**TINY, "dim": 256}, global_mask=0.9, additional=2111, is_causal=True
+    ),
+}
 
 
-def test_head_dim_beyond_the_cuda_kernels(host_backend):
-    accuracy.check(WIDEST, host_backend)
+@pytest.mark.parametrize("name", HOST_CASES)
+def test_wide_heads(name, host_backend):
+    accuracy.check(HOST_CASES[name], host_backend)
 
 
 def _with_infinite_bias():

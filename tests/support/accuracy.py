@@ -83,23 +83,30 @@ def run(case, backend):
     return jax.device_get(_program(case, backend)(*case.arguments))
 
 
+def _norm(x):
+    # np.linalg.norm would leave BLAS's threads spinning on the other workers' cores.
+    return np.sqrt(np.square(x).sum())
+
+
 def assert_follows_rule(case, results, backend=None):
-    yardstick = _yardstick(case, _operand_bits(case, backend))
     assert results.keys() == exact(case).keys()
     assert results["output"].dtype == case.dtype
     for name, got in results.items():
-        want, peer = exact(case)[name], yardstick[name].astype(got.dtype)
+        want = exact(case)[name]
         assert got.shape == want.shape, name
         empty = want == -np.inf  # the log-sum-exp of a query that sees nothing
         np.testing.assert_array_equal(got == -np.inf, empty, err_msg=name)
-        got, want, peer = (x[~empty].astype(np.float64) for x in (got, want, peer))
+        want = want[~empty]
+        error = _norm(got[~empty].astype(np.float64) - want)
 
         # Inputs are of order 1. Larger results round at their own scale.
-        scale = max(np.sqrt(want.size), np.linalg.norm(want))
-        rounding = 4 * float(jnp.finfo(results[name].dtype).eps) / 2 * scale
+        scale = max(np.sqrt(want.size), _norm(want))
+        rounding = 4 * float(jnp.finfo(got.dtype).eps) / 2 * scale
+        if error <= rounding:
+            continue  # whatever the yardstick's error, which takes a compilation to learn
+        peer = _yardstick(case, _operand_bits(case, backend))[name].astype(got.dtype)
         factor = 3 if name.startswith("gradient") else 2
-        error = np.linalg.norm(got - want)
-        assert error <= factor * np.linalg.norm(peer - want) + rounding, name
+        assert error <= factor * _norm(peer[~empty].astype(np.float64) - want) + rounding, name
 
 
 def assert_padding_is_zero(case, results):
