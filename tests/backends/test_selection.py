@@ -14,7 +14,6 @@ from tests import emulator
 from tests.support import accuracy, cases
 
 X = np.ones((1, 8, 1, 4), np.float32)
-LOAD_CUDA = extension.load_cuda.__wrapped__  # before the emulator takes its place
 
 
 def attend(backend):
@@ -24,7 +23,8 @@ def attend(backend):
 @pytest.fixture
 def fresh(monkeypatch):
     """As in a new process: nothing loaded, warned of or compiled."""
-    monkeypatch.setattr(extension, "load_cpu", functools.cache(extension.load_cpu.__wrapped__))
+    for name in ("load_cpu", "load_cuda"):
+        monkeypatch.setattr(extension, name, functools.cache(getattr(extension, name).__wrapped__))
     monkeypatch.setattr(selection, "_warned", set())
     jax.clear_caches()
     yield monkeypatch
@@ -68,10 +68,10 @@ def test_a_tpu_gets_plain_xla_with_no_warning():
 @pytest.fixture
 def gpu_host(fresh):
     """As on a machine whose GPU is the emulator's chip."""
-    emulator.install()
-    loaded = extension.load_cuda()._replace(platform="cuda")
-    fresh.setattr(extension, "load_cuda", lambda: loaded)
-    return fresh
+    loaded = emulator.load()._replace(platform="cuda")
+    fresh.setattr(emulator, "load", lambda: loaded)
+    with emulator.chip():
+        yield
 
 
 def assert_falls_back(reason, x=X):
@@ -85,7 +85,6 @@ def assert_falls_back(reason, x=X):
 
 def test_without_the_cuda_extension(fresh):
     fresh.setitem(sys.modules, "jax_attn._cuda", None)
-    fresh.setattr(extension, "load_cuda", LOAD_CUDA)
     assert_falls_back("did not load.*nvcc on PATH and JAX_ATTN_CUDA=on")
 
 
@@ -114,8 +113,11 @@ def test_past_the_cuda_kernels_widest_head():
     assert_falls_back("head_dim up to 256", np.ones((1, 8, 1, 257), np.float32))
 
 
-@pytest.mark.usefixtures("gpu_host")
 def test_cuda_is_refused_on_another_platform():
+    """Even after the emulator has served it."""
+    with emulator.chip():
+        assert "@jax_attn_cuda" in lower("cuda", "cpu")
+    jax.clear_caches()
     with pytest.raises(ValueError, match=r"backend='cuda' cannot run.*compiled for cpu"):
         lower("cuda", "cpu")
 

@@ -1,12 +1,13 @@
 """Runs the unchanged source of `cuda/` on the host, and checks every access that a kernel makes.
 
-After `install()`, `backend="cuda"` works on XLA's CPU platform, through the real handlers.
+Within `chip()`, `backend="cuda"` works on XLA's CPU platform, through the real handlers.
 """
 
 import contextlib
 import dataclasses
 import functools
 import importlib.util
+from unittest import mock
 
 import jax
 
@@ -41,7 +42,7 @@ def controls():
     return _module("_emulator")
 
 
-def configure(chip):
+def _configure(chip):
     """Also forgets the launches so far."""
     settings = dataclasses.asdict(chip)
     if chip.code_architecture is None:
@@ -54,21 +55,21 @@ def configure(chip):
 
 
 @functools.cache
-def install():
+def load():
+    """Takes the place of `extension.load_cuda`."""
     kernels = _module("_cuda")
     for name, handler in {**kernels.targets, "planted": controls().planted}.items():
         jax.ffi.register_ffi_target(name, controls().on_host(handler), platform="cpu")
-    extension.load_cuda = lambda: extension.Loaded(kernels, None, platform="cpu")
-    extension.gpu_ordinals = lambda: [0]
-    configure(Chip())
+    return extension.Loaded(kernels, None, platform="cpu")
 
 
 @contextlib.contextmanager
 def chip(*args, **settings):
     """Gives a function that lists the block's launches. Results must be read before it ends."""
-    install()
-    configure(Chip(*args, **settings))
+    load()
+    _configure(Chip(*args, **settings))
     try:
-        yield controls().launches
+        with mock.patch.multiple(extension, load_cuda=load, gpu_ordinals=lambda: [0]):
+            yield controls().launches
     finally:
-        configure(Chip())
+        _configure(Chip())

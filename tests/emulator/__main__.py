@@ -27,11 +27,10 @@ def main():
         parser.error(f"there is no file {args.script}")
 
     jax.config.update("jax_platforms", "cpu")
-    emulator.install()
-    emulator.configure(emulator.Chip(args.architecture))
     sys.argv = [str(args.script), *args.arguments]
     sys.path.insert(0, str(args.script.resolve().parent))
-    runpy.run_path(str(args.script), run_name="__main__")
+    with emulator.chip(args.architecture):
+        runpy.run_path(str(args.script), run_name="__main__")
 
 
 if __name__ == "__main__":

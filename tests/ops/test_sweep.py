@@ -6,7 +6,7 @@
 import math
 
 import pytest
-from hypothesis import given, note
+from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 from tests.support import accuracy, cases
@@ -83,6 +83,7 @@ def test_windowed(random):
 
 
 @pytest.mark.parametrize("axes", [1, 2, 3])
+@settings(max_examples=settings().max_examples // 2)  # of each, to keep CI short
 @given(generators)
 def test_neighborhood(axes, random):
     options = attention(random)
