@@ -53,7 +53,7 @@ XLA_FFI_Error* make_error(const XLA_FFI_Api* api, const std::string& message) {
 }
 
 XLA_FFI_Error* run(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* original) {
-  const XLA_FFI_Extension_Base* extension = original->extension_start;
+  const auto* extension = original->extension_start;  // its type's name varies with jaxlib
   if (extension && extension->type == XLA_FFI_Extension_Metadata) return handler(original);
 
   const std::lock_guard lock(machine.mutex);
