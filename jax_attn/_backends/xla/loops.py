@@ -45,7 +45,7 @@ def map_chunks(
     Steps whose size follows that number keep both time and memory linear.
     """
     length = len(jax.tree.leaves(items)[0])
-    steps = ceil_div(length, max(max(_SMALLEST_STEP, shared // 4) // scores_per_item, 1))
+    steps = ceil_div(length, ceil_div(max(_SMALLEST_STEP, shared // 4), scores_per_item))
     if steps == 1:
         return function(items)
     return join(
