@@ -13,20 +13,18 @@ namespace jax_attn {
 using AxisRules = std::array<AxisRule, kAxes>;
 
 // Operands: LocalInputs, then LocalAttention's other arrays in their order. Results: out, lse.
-LocalForward read_local_forward(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                                const AxisRules& rules, const ScoreRule& score);
+LocalForward read_local_forward(const CallBuffers& source, const AxisRules& rules,
+                                const ScoreRule& score);
 
 // Operands: the forward's, its results and their cotangents. Results: the gradients.
 template <class Gradient>
-LocalBackward<Gradient> read_local_backward(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                                            const AxisRules& rules, const ScoreRule& score);
+LocalBackward<Gradient> read_local_backward(const CallBuffers& source, const AxisRules& rules,
+                                            const ScoreRule& score);
 
 // For both, operands and results follow the order of the struct's pointers.
-SelfReferentialForward read_self_referential_forward(ffi::RemainingArgs operands,
-                                                     ffi::RemainingRets results,
+SelfReferentialForward read_self_referential_forward(const CallBuffers& source,
                                                      const RecurrenceRule& rule);
-SelfReferentialBackward read_self_referential_backward(ffi::RemainingArgs operands,
-                                                       ffi::RemainingRets results,
+SelfReferentialBackward read_self_referential_backward(const CallBuffers& source,
                                                        const RecurrenceRule& rule);
 
 }  // namespace jax_attn

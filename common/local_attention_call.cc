@@ -82,8 +82,8 @@ LocalAttention read_problem(Buffers& buffers, const AxisRules& rules, const Scor
   in.bias = buffers.take_optional<float>(
       "bias", ffi::F32, {p.heads, p.bias_shape[0], p.bias_shape[1], p.bias_shape[2]});
 
-  static_assert(sizeof(AxisFrame) == 3 * sizeof(int32_t));
-  p.frames = buffers.take<AxisFrame>("frames", ffi::S32, {kAxes, 3});
+  static_assert(sizeof(AxisFrame) == 4 * sizeof(int32_t));
+  p.frames = buffers.take<AxisFrame>("frames", ffi::S32, {kAxes, 4});
   p.token_mask = buffers.take_optional<uint8_t>("token_mask", ffi::PRED, grid(p.keys));
   p.segment_ids = buffers.take_optional<int32_t>("segment_ids", ffi::S32, grid(p.keys));
   p.global_mask = buffers.take_optional<uint8_t>("global_mask", ffi::PRED, grid(p.keys));
@@ -132,9 +132,9 @@ LocalArrays<Gradient, float> read_gradients(Buffers& buffers, const LocalAttenti
 
 }  // namespace
 
-LocalForward read_local_forward(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                                const AxisRules& rules, const ScoreRule& score) {
-  Buffers buffers(operands, kOperands, results, kResults, kRank);
+LocalForward read_local_forward(const CallBuffers& source, const AxisRules& rules,
+                                const ScoreRule& score) {
+  Buffers buffers(source, kOperands, kResults, kRank);
   LocalForward call{};
   call.problem = read_problem(buffers, rules, score);
   read_results(buffers, call.problem, "out", "lse", call.results);
@@ -142,9 +142,9 @@ LocalForward read_local_forward(ffi::RemainingArgs operands, ffi::RemainingRets 
 }
 
 template <class Gradient>
-LocalBackward<Gradient> read_local_backward(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                                            const AxisRules& rules, const ScoreRule& score) {
-  Buffers buffers(operands, kOperands + 2 * kResults, results, kDifferentiable, kRank);
+LocalBackward<Gradient> read_local_backward(const CallBuffers& source, const AxisRules& rules,
+                                            const ScoreRule& score) {
+  Buffers buffers(source, kOperands + 2 * kResults, kDifferentiable, kRank);
   LocalBackward<Gradient> call{};
   call.problem = read_problem(buffers, rules, score);
   read_results(buffers, call.problem, "out", "lse", call.results);
@@ -153,9 +153,9 @@ LocalBackward<Gradient> read_local_backward(ffi::RemainingArgs operands, ffi::Re
   return call;
 }
 
-template LocalBackward<float> read_local_backward(ffi::RemainingArgs, ffi::RemainingRets,
-                                                  const AxisRules&, const ScoreRule&);
-template LocalBackward<void> read_local_backward(ffi::RemainingArgs, ffi::RemainingRets,
-                                                 const AxisRules&, const ScoreRule&);
+template LocalBackward<float> read_local_backward(const CallBuffers&, const AxisRules&,
+                                                  const ScoreRule&);
+template LocalBackward<void> read_local_backward(const CallBuffers&, const AxisRules&,
+                                                 const ScoreRule&);
 
 }  // namespace jax_attn

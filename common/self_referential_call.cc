@@ -32,10 +32,9 @@ SelfReferential read_problem(Buffers& buffers, const RecurrenceRule& rule) {
 
 }  // namespace
 
-SelfReferentialForward read_self_referential_forward(ffi::RemainingArgs operands,
-                                                     ffi::RemainingRets results,
+SelfReferentialForward read_self_referential_forward(const CallBuffers& source,
                                                      const RecurrenceRule& rule) {
-  Buffers buffers(operands, kOperands, results, 3, kRank);
+  Buffers buffers(source, kOperands, 3, kRank);
   const SelfReferential p = read_problem(buffers, rule);
   return {
       p,
@@ -45,11 +44,10 @@ SelfReferentialForward read_self_referential_forward(ffi::RemainingArgs operands
   };
 }
 
-SelfReferentialBackward read_self_referential_backward(ffi::RemainingArgs operands,
-                                                       ffi::RemainingRets results,
+SelfReferentialBackward read_self_referential_backward(const CallBuffers& source,
                                                        const RecurrenceRule& rule) {
   require(rule.traced, "the backward pass needs a trace");
-  Buffers buffers(operands, kOperands + 4, results, 3, kRank);
+  Buffers buffers(source, kOperands + 4, 3, kRank);
   const SelfReferential p = read_problem(buffers, rule);
   return {
       p,

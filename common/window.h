@@ -59,6 +59,12 @@ JAX_ATTN_INLINE Interval query_ranks(const AxisRule& rule, int64_t rank, int64_t
 // Where an example's buffers lie along one axis of its whole grid, which spans [0, extent).
 struct AxisFrame {
   int32_t query_origin, key_origin, extent;
+  int32_t period;  // a periodic axis is unrolled into copies of this length; otherwise 0
+
+  // The token that lies at a position, as dropout counts them.
+  JAX_ATTN_INLINE uint32_t token_at(uint32_t position) const {
+    return period > 0 ? position % static_cast<uint32_t>(period) : position;
+  }
 
   // The positions that exist and whose keys are in a buffer of `keys`. A query anywhere else is
   // padding.

@@ -14,21 +14,29 @@ Workers borrow(ffi::ThreadPool& pool) {
 
 template <auto read, auto kernel>
 ffi::Error local(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                 AxisRule axis0, AxisRule axis1, AxisRule axis2, ScoreRule score) {
+                 ffi::Span<const int32_t> head_axes, AxisRule axis0, AxisRule axis1, AxisRule axis2,
+                 ScoreRule score) {
   return guarded("jax_attn local attention", [&] {
-    (active_kernels().*kernel)(read(operands, results, {axis0, axis1, axis2}, score), borrow(pool));
+    (active_kernels().*kernel)(read({operands, results, head_axes}, {axis0, axis1, axis2}, score),
+                               borrow(pool));
   });
 }
 
 template <auto read, auto kernel>
 ffi::Error self_referential(ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                            ffi::RemainingRets results, RecurrenceRule rule) {
-  return guarded("jax_attn self-referential attention",
-                 [&] { (active_kernels().*kernel)(read(operands, results, rule), borrow(pool)); });
+                            ffi::RemainingRets results, ffi::Span<const int32_t> head_axes,
+                            RecurrenceRule rule) {
+  return guarded("jax_attn self-referential attention", [&] {
+    (active_kernels().*kernel)(read({operands, results, head_axes}, rule), borrow(pool));
+  });
 }
 
 auto bind_buffers() {
-  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets();
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attr<ffi::Span<const int32_t>>("head_axes");
 }
 
 auto bind_local() {

@@ -18,19 +18,21 @@ Workspace workspace(Words words) {
 
 template <auto read, auto run>
 ffi::Error local(cudaStream_t stream, ffi::RemainingArgs operands, Words words,
-                 ffi::RemainingRets results, AxisRule axis0, AxisRule axis1, AxisRule axis2,
-                 ScoreRule score, LaunchRule launch) {
+                 ffi::RemainingRets results, ffi::Span<const int32_t> head_axes, AxisRule axis0,
+                 AxisRule axis1, AxisRule axis2, ScoreRule score, LaunchRule launch) {
   return guarded("jax_attn local attention", [&] {
-    run(read(operands, results, {axis0, axis1, axis2}, score), launch, workspace(words),
-        Device(stream));
+    run(read({operands, results, head_axes}, {axis0, axis1, axis2}, score), launch,
+        workspace(words), Device(stream));
   });
 }
 
 template <auto read, auto run>
 ffi::Error self_referential(cudaStream_t stream, ffi::RemainingArgs operands, Words words,
-                            ffi::RemainingRets results, RecurrenceRule rule) {
-  return guarded("jax_attn self-referential attention",
-                 [&] { run(read(operands, results, rule), workspace(words), Device(stream)); });
+                            ffi::RemainingRets results, ffi::Span<const int32_t> head_axes,
+                            RecurrenceRule rule) {
+  return guarded("jax_attn self-referential attention", [&] {
+    run(read({operands, results, head_axes}, rule), workspace(words), Device(stream));
+  });
 }
 
 auto bind_buffers() {
@@ -38,7 +40,8 @@ auto bind_buffers() {
       .Ctx<ffi::PlatformStream<cudaStream_t>>()
       .RemainingArgs()
       .Ret<ffi::Buffer<ffi::U32>>()
-      .RemainingRets();
+      .RemainingRets()
+      .Attr<ffi::Span<const int32_t>>("head_axes");
 }
 
 auto bind_local() {

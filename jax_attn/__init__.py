@@ -1,6 +1,7 @@
 """Windowed, neighborhood and self-referential attention for JAX."""
 
 from jax_attn import linen, reference
+from jax_attn._export import export_checks
 from jax_attn._layers.neighborhood import NeighborhoodAttention
 from jax_attn._layers.self_referential import SelfReferentialAttention
 from jax_attn._layers.windowed import WindowedAttention
@@ -12,6 +13,7 @@ __all__ = [
     "NeighborhoodAttention",
     "SelfReferentialAttention",
     "WindowedAttention",
+    "export_checks",
     "linen",
     "neighborhood_attention",
     "reference",

@@ -34,15 +34,16 @@ void Tiles::arrange_lanes(const Extents& shape) {
 }
 
 void Tiles::fill(const LocalAttention& p, const Block& block, Tile& tile) const {
-  // Along each axis and for each offset: the position, and its share of the flat indices.
-  Extents positions[kWideTile], queries[kWideTile], keys[kWideTile];
+  // Along each axis and for each offset: the token, and its share of the flat indices.
+  Extents tokens[kWideTile], queries[kWideTile], keys[kWideTile];
   Lanes inside = ~Lanes{0}, present = ~Lanes{0};
   int64_t query_stride = 1, key_stride = 1;
   for (int a = kAxes - 1; a >= 0; --a) {
     const AxisFrame& frame = p.frames[block.example * kAxes + a];
     Lanes inside_axis = 0, present_axis = 0;
     for (int64_t i = 0; i < lesser(block.tile[a], block.queries[a].count - tile.origin[a]); ++i) {
-      const int64_t position = positions[i][a] = block.queries[a][tile.origin[a] + i];
+      const int64_t position = block.queries[a][tile.origin[a] + i];
+      tokens[i][a] = frame.token_at(position);
       queries[i][a] = (position - frame.query_origin) * query_stride;
       inside_axis |= slice(a, i);
       if (!frame.present(p.keys[a]).contains(position)) continue;
@@ -77,8 +78,7 @@ void Tiles::fill(const LocalAttention& p, const Block& block, Tile& tile) const 
     if (p.segment_ids) tile.segments[lane] = p.segment_ids[key];
     if (p.dropout_seeds) {
       const uint32_t seed = p.dropout_seeds[(block.example * p.heads + block.head) * 2];
-      tile.dropout_codes[lane] =
-          token_code(seed, positions[i0][0], positions[i1][1], positions[i2][2]);
+      tile.dropout_codes[lane] = token_code(seed, tokens[i0][0], tokens[i1][1], tokens[i2][2]);
     }
   }
 }

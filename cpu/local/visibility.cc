@@ -39,6 +39,11 @@ void Visibility::find_rows() {
   const int32_t* segment_ids = additional ? nullptr : p.segment_ids;
   const uint32_t* seed =
       p.dropout_seeds ? p.dropout_seeds + (example * p.heads + block_->head) * 2 + 1 : nullptr;
+  const auto code_at = [&](int64_t i0, int64_t i1, int64_t i2) {
+    if (additional) return token_code(*seed, i0, i1, i2);
+    return token_code(*seed, frames[0].token_at(i0), frames[1].token_at(i1),
+                      frames[2].token_at(i2));
+  };
 
   rows_.resize(volume(panel_.keys));
   segments_.resize(segment_ids ? size() : 0);
@@ -57,7 +62,7 @@ void Visibility::find_rows() {
         const bool hidden = (real && !real[token]) || (elsewhere && elsewhere[token]);
         rows_[index] = hidden ? kHidden : token * p.kv_heads + kv_head;
         if (segment_ids) segments_[index] = segment_ids[token];
-        if (seed) dropout_codes_[index] = token_code(*seed, run0[j0], run1[j1], run2[j2]);
+        if (seed) dropout_codes_[index] = code_at(run0[j0], run1[j1], run2[j2]);
       }
     }
   }

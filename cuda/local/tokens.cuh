@@ -71,6 +71,9 @@ JAX_ATTN_DEVICE Traits read_traits(const Pass& pass, const Item& item, const Tok
     if (p.segment_ids) traits.segment = p.segment_ids[entry];
   }
   if (p.dropout_seeds) {
+    if (set.layout != Layout::kAdditional) {
+      unrolled<kAxes>([&](int a) { position[a] = item.rows[a].frame.token_at(position[a]); });
+    }
     const uint32_t seed = p.dropout_seeds[2 * int64_t{head.number} + !set.are_queries];
     traits.dropout_code = token_code(seed, position[0], position[1], position[2]);
   }

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_attn._backends import extension, results
+from jax_attn._backends import custom_call, extension, results
 from jax_attn._backends.custom_call import call, local_descriptors, local_operands, types_like
 from jax_attn._backends.operands import (
     LocalData,
@@ -17,20 +17,24 @@ from jax_attn._backends.operands import (
     RecurrenceInputs,
     RecurrenceSpec,
 )
+from jax_attn._backends.partitioning import Partition
 
 
 def local_forward(
-    inputs: LocalInputs, data: LocalData, *, spec: LocalSpec, traced: bool
+    partition: Partition, inputs: LocalInputs, data: LocalData, *, spec: LocalSpec, traced: bool
 ) -> list[Array]:
     return call(
-        "jax_attn_local_forward",
-        local_operands(inputs, data, spec),
+        "cpu",
+        custom_call.LOCAL_FORWARD,
+        partition,
+        local_operands(inputs, data),
         results.local_attention(inputs, spec, traced),
         local_descriptors(extension.cpu(), spec),
     )
 
 
 def local_backward(
+    partition: Partition,
     inputs: LocalInputs,
     data: LocalData,
     saved: Sequence[Array],
@@ -40,8 +44,10 @@ def local_backward(
 ) -> list[Array]:
     # The kernel adds to its results as it goes, so they are float32 until it is done.
     sums = call(
-        "jax_attn_local_backward",
-        [*local_operands(inputs, data, spec), *saved, *cotangents],
+        "cpu",
+        custom_call.LOCAL_BACKWARD,
+        partition,
+        [*local_operands(inputs, data), *saved, *cotangents],
         types_like(inputs, jnp.float32),
         local_descriptors(extension.cpu(), spec),
     )
@@ -53,10 +59,17 @@ def _recurrence_descriptors(spec: RecurrenceSpec, traced: bool) -> dict[str, Any
 
 
 def self_referential_forward(
-    inputs: RecurrenceInputs, data: RecurrenceData, *, spec: RecurrenceSpec, traced: bool
+    partition: Partition,
+    inputs: RecurrenceInputs,
+    data: RecurrenceData,
+    *,
+    spec: RecurrenceSpec,
+    traced: bool,
 ) -> list[Array]:
     return call(
-        "jax_attn_self_referential_forward",
+        "cpu",
+        custom_call.RECURRENCE_FORWARD,
+        partition,
         [*inputs, *data],
         [*results.self_referential_attention(inputs, spec, traced), *([] if traced else [None])],
         _recurrence_descriptors(spec, traced),
@@ -64,6 +77,7 @@ def self_referential_forward(
 
 
 def self_referential_backward(
+    partition: Partition,
     inputs: RecurrenceInputs,
     data: RecurrenceData,
     saved: Sequence[Array],
@@ -73,7 +87,9 @@ def self_referential_backward(
 ) -> list[Array]:
     _, final_state, trace = saved
     return call(
-        "jax_attn_self_referential_backward",
+        "cpu",
+        custom_call.RECURRENCE_BACKWARD,
+        partition,
         [*inputs, *data, final_state, trace, *cotangents],
         types_like(inputs),
         _recurrence_descriptors(spec, traced=True),

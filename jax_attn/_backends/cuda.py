@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
-from jax_attn._backends import extension, results
+from jax_attn._backends import custom_call, extension, results
 from jax_attn._backends.custom_call import call, local_descriptors, local_operands, types_like
 from jax_attn._backends.operands import (
     AXES,
@@ -21,6 +21,7 @@ from jax_attn._backends.operands import (
     RecurrenceSpec,
     matmul_precision,
 )
+from jax_attn._backends.partitioning import Partition
 
 # The values of `jax.default_matmul_precision` that ask for no more than TF32 gives.
 _TF32_SUFFICES = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
@@ -88,6 +89,7 @@ def _widen_inputs(inputs: LocalInputs) -> LocalInputs:
 
 
 def _local_call(
+    partition: Partition,
     inputs: LocalInputs,
     data: LocalData,
     spec: LocalSpec,
@@ -103,30 +105,36 @@ def _local_call(
         **{f"dilation{a}": max(head[a] for head in spec.dilations) for a in range(AXES)},
         exact_float32=is_exact,
     )
+    shapes = _example_shapes(inputs)
     words = module.local_workspace_words(
         rules=[descriptors[f"axis{a}"] for a in range(AXES)],
         has_globals=data.global_mask is not None,
         is_backward=is_backward,
-        **_example_shapes(inputs),
+        **shapes | {name: partition.heads_in_group(shapes[name]) for name in ("heads", "kv_heads")},
     )
-    _, *outputs = call(
-        f"jax_attn_cuda_local_{'backward' if is_backward else 'forward'}",
-        [*local_operands(inputs, data, spec), *from_forward],
-        [ShapeDtypeStruct((*data.frames.shape[:-2], words), jnp.uint32), *result_types],
+    return call(
+        "cuda",
+        custom_call.LOCAL_BACKWARD if is_backward else custom_call.LOCAL_FORWARD,
+        partition,
+        [*local_operands(inputs, data), *from_forward],
+        result_types,
         descriptors,
+        workspace_words=words,
     )
-    return outputs
 
 
 def local_forward(
-    inputs: LocalInputs, data: LocalData, *, spec: LocalSpec, traced: bool
+    partition: Partition, inputs: LocalInputs, data: LocalData, *, spec: LocalSpec, traced: bool
 ) -> list[Array]:
     wide = _widen_inputs(inputs)
-    out, lse = _local_call(wide, data, spec, [], results.local_attention(wide, spec, traced))
+    out, lse = _local_call(
+        partition, wide, data, spec, [], results.local_attention(wide, spec, traced)
+    )
     return [out[..., : inputs.value.shape[-1]], lse]
 
 
 def local_backward(
+    partition: Partition,
     inputs: LocalInputs,
     data: LocalData,
     saved: Sequence[Array],
@@ -136,11 +144,12 @@ def local_backward(
 ) -> list[Array]:
     wide = _widen_inputs(inputs)
     from_forward = [x for out, lse in (saved, cotangents) for x in (_widen(out), lse)]
-    gradients = _local_call(wide, data, spec, from_forward, types_like(wide))
+    gradients = _local_call(partition, wide, data, spec, from_forward, types_like(wide))
     return [g[..., : x.shape[-1]] for g, x in zip(gradients, jax.tree.leaves(inputs), strict=True)]
 
 
 def _recurrence_call(
+    partition: Partition,
     inputs: RecurrenceInputs,
     data: RecurrenceData,
     spec: RecurrenceSpec,
@@ -152,30 +161,42 @@ def _recurrence_call(
     module, is_backward = extension.cuda(), bool(from_forward)
     for gpu in extension.gpu_ordinals():
         module.load_recurrence_kernels(gpu)
-    *batch, heads, dim, _ = inputs.weights.shape
+    heads, dim, _ = inputs.weights.shape[-3:]
     words = module.recurrence_workspace_words(
-        heads=heads, dim=dim, output_dim=spec.output_dim, is_backward=is_backward
+        heads=partition.heads_in_group(heads),
+        dim=dim,
+        output_dim=spec.output_dim,
+        is_backward=is_backward,
     )
     wide_inputs, from_forward = jax.tree.map(
         lambda x: x.astype(jnp.float32), (inputs, from_forward)
     )
-    _, *outputs = call(
-        f"jax_attn_cuda_self_referential_{'backward' if is_backward else 'forward'}",
+    outputs = call(
+        "cuda",
+        custom_call.RECURRENCE_BACKWARD if is_backward else custom_call.RECURRENCE_FORWARD,
+        partition,
         [*wide_inputs, *data, *from_forward],
-        [ShapeDtypeStruct((*batch, words), jnp.uint32), *types_like(result_types, jnp.float32)],
+        types_like(result_types, jnp.float32),
         {"rule": module.RecurrenceRule(output_dim=spec.output_dim, traced=traced)},
+        workspace_words=words,
     )
     return [x.astype(t.dtype) for x, t in zip(outputs, jax.tree.leaves(result_types), strict=True)]
 
 
 def self_referential_forward(
-    inputs: RecurrenceInputs, data: RecurrenceData, *, spec: RecurrenceSpec, traced: bool
+    partition: Partition,
+    inputs: RecurrenceInputs,
+    data: RecurrenceData,
+    *,
+    spec: RecurrenceSpec,
+    traced: bool,
 ) -> list[Array]:
     types = [*results.self_referential_attention(inputs, spec, traced), *([] if traced else [None])]
-    return _recurrence_call(inputs, data, spec, traced, [], types)
+    return _recurrence_call(partition, inputs, data, spec, traced, [], types)
 
 
 def self_referential_backward(
+    partition: Partition,
     inputs: RecurrenceInputs,
     data: RecurrenceData,
     saved: Sequence[Array],
@@ -185,4 +206,4 @@ def self_referential_backward(
 ) -> list[Array]:
     _, final_state, trace = saved
     from_forward = [final_state, trace, *cotangents]
-    return _recurrence_call(inputs, data, spec, True, from_forward, types_like(inputs))
+    return _recurrence_call(partition, inputs, data, spec, True, from_forward, types_like(inputs))

@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
-from jax_attn._backends import cpu, cuda, results, selection, xla
-from jax_attn._backends.operands import matmul_precision
+from jax_attn._backends import cpu, cuda, results, selection, sharding, xla
+from jax_attn._backends.operands import LOCAL_HEADS, RECURRENCE_HEADS, HeadAxes, matmul_precision
 from jax_attn._backends.primitives import Implementation, KernelPrimitive
 from jax_attn._backends.selection import Request
 
@@ -21,7 +22,7 @@ Outputs = tuple[Array, Array]
 
 
 class Kernel:
-    """`kernel(inputs, data, spec, backend)` gives two differentiable arrays.
+    """`kernel(inputs, data, spec, operation, backend)` gives two differentiable arrays.
 
     A native forward pass that is `traced` may give more, for its backward pass alone.
     """
@@ -29,22 +30,26 @@ class Kernel:
     def __init__(
         self,
         name: str,
+        head_axes: HeadAxes,
         result_types: Callable[..., Sequence[jax.ShapeDtypeStruct]],
         portable: Callable[..., Outputs],
         forward: Mapping[str, Implementation],
         backward: Mapping[str, Implementation],
     ) -> None:
+        self._head_axes = head_axes
         self._result_types = result_types
         self._portable = portable
         self._forward = KernelPrimitive(
             f"{name}_forward",
             lambda inputs, data, **static: result_types(inputs, **static),
-            {**forward, "xla": self._portable_forward},
+            self._portable_forward,
+            forward,
         )
         self._backward = KernelPrimitive(
             f"{name}_backward",
             lambda inputs, *others, **static: results.gradients(inputs),
-            {**backward, "xla": self._portable_backward},
+            self._portable_backward,
+            backward,
         )
 
         def primal(inputs: Any, data: Any, spec: Hashable, request: Request) -> Outputs:
@@ -54,25 +59,42 @@ class Kernel:
         self._differentiable = jax.custom_vjp(primal, nondiff_argnums=(2, 3))
         self._differentiable.defvjp(self._forward_rule, self._backward_rule)
 
-    def __call__(self, inputs: Any, data: Any, spec: Hashable, backend: str | None) -> Outputs:
-        dtype = inputs[0].dtype
-        if backend == "xla" or (backend is None and not selection.has_kernels_for(dtype)):
-            return self._portable(inputs, data, spec)
-        if backend is not None:
-            selection.require(backend, dtype)
-        request = Request(backend, matmul_precision())
+    def __call__(
+        self, inputs: Any, data: Any, spec: Hashable, operation: str, backend: str | None
+    ) -> Outputs:
+        if backend is not None and backend != "xla":
+            selection.require(backend, inputs[0].dtype)
+        axes = self._head_axes
+        operands = sharding.Operands([*inputs, *data], axes.inputs + axes.data, len(inputs.batch))
+        request = Request(operation, backend, matmul_precision(), operands.head_shards)
+
+        def run(*arrays: Array | None) -> Outputs:
+            count = len(inputs)
+            return self._run(inputs._make(arrays[:count]), data._make(arrays[count:]), spec, request)
+
+        ranks = [result.ndim for result in self._result_types(inputs, spec, traced=False)]
+        first, second = operands.apply(run, list(zip(ranks, axes.results, strict=False)))
+        return first, second
+
+    def _run(self, inputs: Any, data: Any, spec: Hashable, request: Request) -> Outputs:
+        has_kernels = selection.has_kernels_for(inputs[0].dtype)
+        if request.backend == "xla" or not has_kernels:
+            return checkpoint_name(self._portable(inputs, data, spec), request.operation)
         return self._differentiable(inputs, data, spec, request)
 
     def _forward_rule(
         self, inputs: Any, data: Any, spec: Hashable, request: Request
     ) -> tuple[Outputs, Any]:
         saved = self._forward(inputs, data, spec=spec, request=request, traced=True)
+        saved = checkpoint_name(saved, request.operation)
         return (saved[0], saved[1]), (inputs, data, saved)
 
     def _backward_rule(
         self, spec: Hashable, request: Request, residuals: Any, cotangents: Outputs
     ) -> tuple[Any, None]:
-        gradients = self._backward(*residuals, cotangents, spec=spec, request=request)
+        # JAX calls this rule outside the `auto_axes` that the forward pass ran in.
+        with sharding.use_mesh_of(residuals[0][0]):
+            gradients = self._backward(*residuals, cotangents, spec=spec, request=request)
         return jax.tree.unflatten(jax.tree.structure(residuals[0]), gradients), None
 
     def _portable_forward(
@@ -91,6 +113,7 @@ class Kernel:
 
 local_attention = Kernel(
     "local_attention",
+    LOCAL_HEADS,
     results.local_attention,
     xla.local_attention,
     {"cpu": cpu.local_forward, "cuda": cuda.local_forward},
@@ -98,6 +121,7 @@ local_attention = Kernel(
 )
 self_referential_attention = Kernel(
     "self_referential_attention",
+    RECURRENCE_HEADS,
     results.self_referential_attention,
     xla.self_referential_attention,
     {"cpu": cpu.self_referential_forward, "cuda": cuda.self_referential_forward},

@@ -1,4 +1,4 @@
-"""Loads the native modules and registers their handlers with XLA, on first use."""
+"""Loads the native modules and registers their handlers with XLA."""
 
 import functools
 import importlib
@@ -43,6 +43,7 @@ def _load(platform: str, xla_name: str, remedy: str) -> Loaded:
         )
     for name, handler in module.targets.items():
         jax.ffi.register_ffi_target(name, handler, platform=xla_name)
+        jax.ffi.register_ffi_target_as_batch_partitionable(name)
     return Loaded(module, None, platform)
 
 

@@ -1,17 +1,18 @@
 """What the operations hand to every back end.
 
 Each kernel takes `inputs`, which are differentiable, `data`, which is not, and a hashable `spec`
-that holds no array sizes. All arrays share their leading batch axes, parameters included, so that
-mapping or sharding a call only ever changes those. Fields follow the order of a handler's buffers.
+that holds no array sizes. All arrays start with the batch axes, parameters included, so that
+mapping a call only ever changes those. One that all examples share may come with sizes of 1 there.
+Fields follow the order of a handler's buffers.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int32, UInt32
+from jaxtyping import Array, Bool, Float, Int, Int32, UInt32
 
 # Sequences and images are grids whose first axes have length 1.
 AXES = 3
@@ -48,6 +49,15 @@ class Axis:
         return self.before + 1 + (0 if self.causal and not self.shifts else self.after)
 
 
+class Frame(NamedTuple):
+    """Where the buffers lie along one axis of the whole grid: `AxisFrame` in `common/window.h`."""
+
+    query_origin: Any
+    key_origin: Any
+    extent: Any
+    period: Any = 0
+
+
 @dataclass(frozen=True)
 class Scoring:
     scale: float
@@ -58,7 +68,7 @@ class Scoring:
 @dataclass(frozen=True)
 class LocalSpec:
     axes: tuple[Axis, ...]
-    dilations: tuple[tuple[int, ...], ...]  # by head, then by axis
+    dilations: tuple[tuple[int, ...], ...]  # those that any head has, each by axis
     scoring: Scoring
 
 
@@ -73,21 +83,29 @@ class LocalInputs(NamedTuple):
     additional_values: Float[Array, "*batch additional kv_heads value_dim"] | None
     bias: Float[Array, "*batch heads b0 b1 b2"] | None
 
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.query.shape[: -AXES - 2]
+
 
 class LocalData(NamedTuple):
-    # For each axis: the first query's position, the first key's, and the whole grid's extent.
-    frames: Int32[Array, "*batch 3 3"]
+    frames: Int32[Array, "*batch 3 4"]  # a `Frame` for each axis
     token_mask: Bool[Array, "*batch k0 k1 k2"] | None
-    segment_ids: Int32[Array, "*batch k0 k1 k2"] | None
+    segment_ids: Int[Array, "*batch k0 k1 k2"] | None
     global_mask: Bool[Array, "*batch 1 1 k2"] | None
     additional_mask: Bool[Array, "*batch additional"] | None
     dropout_seeds: UInt32[Array, "*batch heads 2"] | None
+    dilations: Int32[Array, "*batch heads 3"]
 
 
 class RecurrenceInputs(NamedTuple):
     x: Float[Array, "*batch length heads dim"]
     weights: Float[Array, "*batch heads dim columns"]
     state: Float[Array, "*batch heads dim columns"] | None
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.x.shape[:-3]
 
 
 class RecurrenceData(NamedTuple):
@@ -102,3 +120,16 @@ RATES = 4
 @dataclass(frozen=True)
 class RecurrenceSpec:
     output_dim: int
+
+
+class HeadAxes(NamedTuple):
+    """Where each of a kernel's arrays has its heads, counted from the end."""
+
+    inputs: tuple[int, ...]
+    data: tuple[int, ...]
+    results: tuple[int, ...]
+
+
+NO_HEADS = 0
+LOCAL_HEADS = HeadAxes((*[-2] * 8, -4), (*[NO_HEADS] * 5, -2, -2), (-2, -1))
+RECURRENCE_HEADS = HeadAxes((-2, -3, -3), (NO_HEADS, NO_HEADS), (-2, -3, -3))

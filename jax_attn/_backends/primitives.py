@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
-from jax_attn._backends import selection
+from jax_attn._backends import partitioning, selection, sharding
 from jax_attn._backends.selection import Request
 
 Implementation = Callable[..., Sequence[jax.Array]]
@@ -18,26 +18,29 @@ class KernelPrimitive:
     """`primitive(*trees, request=..., **static)` gives a list of arrays.
 
     Every operand and result starts with the same batch axes, of which there may be any number.
-    `result_types` and the `implementations`, one for each back end, are called with
-    `(*trees, **static)`. The first tree is the kernel's inputs, and starts with an activation.
+    `result_types` and `portable` are called with `(*trees, **static)`, and each `native` back end
+    with a `Partition` before those. The first tree is the kernel's inputs.
     """
 
     def __init__(
         self,
         name: str,
         result_types: Callable[..., Sequence[Any]],
-        implementations: Mapping[str, Implementation],
+        portable: Implementation,
+        native: Mapping[str, Implementation],
     ) -> None:
         self._result_types = result_types
-        self._implementations = implementations
+        self._portable = portable
+        self._native = native
         self._primitive = primitive = Primitive(name)
         primitive.multiple_results = True
         primitive.def_impl(self._run_eagerly)
         primitive.def_abstract_eval(self._evaluate_abstractly)
         batching.fancy_primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._differentiate
         for platform in ("cpu", "cuda", None):
             lower = functools.partial(self._lower, platform or "another platform")
-            mlir.register_lowering(primitive, mlir.lower_fun(lower), platform=platform)
+            mlir.register_lowering(primitive, lower, platform=platform)
         self._compiled = jax.jit(
             lambda leaves, params: primitive.bind(*leaves, **dict(params)), static_argnums=1
         )
@@ -54,7 +57,7 @@ class KernelPrimitive:
         self, *avals: Any, tree: Any, request: Request, **static: Hashable
     ) -> list[Any]:
         results = self._result_types(*tree.unflatten(avals), **static)
-        return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
+        return [sharding.abstract_like(avals[0], result) for result in results]
 
     def _batch(
         self, axis: Any, leaves: Sequence[Any], dims: Sequence[int | None], **params: Hashable
@@ -65,13 +68,45 @@ class KernelPrimitive:
                 batching.bdim_at_front(leaf, dim, axis.size)
                 for leaf, dim in zip(leaves, dims, strict=True)
             ]
-        results = self._primitive.bind(*leaves, **params)
+        results = self._primitive.bind(*sharding.vary_alike(leaves), **params)
         return results, [0 if mapped else None] * len(results)
 
-    def _lower(
-        self, platform: str, *leaves: Any, tree: Any, request: Request, **static: Hashable
-    ) -> Sequence[jax.Array]:
-        trees = tree.unflatten(leaves)
-        chosen = selection.choose(request.backend, leaves[0].dtype, platform, trees[0])
+    def _differentiate(
+        self, leaves: Sequence[Any], tangents: Sequence[Any], **params: Any
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        """For derivatives of gradients. The values still come from the kernel."""
+        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+        def portable(*moved: jax.Array) -> list[jax.Array]:
+            operands = dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))
+            return self._run_portably(*operands.values(), **params)
+
+        _, changes = jax.jvp(portable, [leaves[i] for i in moving], [tangents[i] for i in moving])
+        return self._primitive.bind(*leaves, **params), changes
+
+    def _run_portably(
+        self, *leaves: Any, tree: Any, request: Request, **static: Hashable
+    ) -> list[jax.Array]:
         with jax.default_matmul_precision(request.precision):
-            return self._implementations[chosen](*trees, **static)
+            results = self._portable(*tree.unflatten(leaves), **static)
+        return sharding.vary_alike([leaves[0], *results])[1:]
+
+    def _lower(
+        self,
+        platform: str,
+        context: mlir.LoweringRuleContext,
+        *values: Any,
+        tree: Any,
+        request: Request,
+        **static: Hashable,
+    ) -> Any:
+        def run(*leaves: jax.Array) -> Sequence[jax.Array]:
+            inputs, *others = tree.unflatten(leaves)
+            chosen = selection.choose(request.backend, leaves[0].dtype, platform, inputs)
+            if chosen == "xla":
+                return self._run_portably(*leaves, tree=tree, request=request, **static)
+            partition = partitioning.plan(context, inputs, request.head_shards)
+            with jax.default_matmul_precision(request.precision):
+                return self._native[chosen](partition, inputs, *others, **static)
+
+        return mlir.lower_fun(run)(context, *values)

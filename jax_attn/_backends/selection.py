@@ -14,8 +14,10 @@ Backend = Literal["cpu", "cuda", "xla"]
 class Request(NamedTuple):
     """What the caller asked for. Lowering, and the backward pass, may come after its context."""
 
+    operation: str  # its public name
     backend: str | None
     precision: str | None  # of `jax.default_matmul_precision`
+    head_shards: int | None  # where the arguments' types tell
 
 
 _warned: set[str] = set()

@@ -1,6 +1,6 @@
 """What the windowed and the neighborhood layer share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,9 +9,12 @@ from flax.typing import Dtype, Initializer
 from jax import Array
 
 from jax_attn._backends import Backend, selection
+from jax_attn._backends.sharding import dot_like_input
 from jax_attn._layers.inputs import head_width, without_padding
+from jax_attn._layers.positions import QkTransform, apply_transform, check_transform
 from jax_attn._ops import checks
 from jax_attn._ops.attention import check_scoring
+from jax_attn._ops.checks import Shape
 
 DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
 
@@ -31,6 +34,8 @@ class AttentionMixin:
     softcap: float | None
     dropout_rate: float
     deterministic: bool | None
+    qk_transform: QkTransform | None
+    axis_name: Hashable
     backend: Backend | None
 
     def _bias_shape(self) -> tuple[int, ...] | None:
@@ -40,6 +45,7 @@ class AttentionMixin:
     def _projection_shapes(self, in_features: int) -> dict[str, tuple[int, int]]:
         """Checks the shared options, and gives each input projection's heads and head_dim."""
         selection.check_name(self.backend)
+        check_transform(self.qk_transform)
         if self.qkv_features is None:
             head_dim = head_width("in_features", in_features, self.num_heads)
         else:
@@ -64,47 +70,54 @@ class AttentionMixin:
             )
         return not checks.flag("deterministic", deterministic)
 
-    def _attend(
+    def _project(
         self,
-        operation: Callable[..., Array],
         parameters: Parameters,
         x: Array,
+        positions: Array,
         real: Array | None,
+        prefix: str = "",
+    ) -> tuple[Array, Array, Array]:
+        """`x` has zeros for padding."""
+        query, key, value = (
+            parameters.projections[prefix + name](x) for name in ("query", "key", "value")
+        )
+        if self.qk_transform is not None:
+            query, key = apply_transform(self.qk_transform, query, key, positions, real)
+        return query, key, value
+
+    def _options(
+        self,
+        parameters: Parameters,
         context: Any,
         context_mask: Any,
-        token_axes: int,
-    ) -> Array:
-        """`operation` is bound to the layer's pattern and masks, and `x` has zeros for padding."""
-        project = parameters.projections
-        query = project["query"](x)
-        additional = {}
-        if context is not None:
-            context = checks.floats("context", context)
-            tokens = (*x.shape[: -1 - token_axes], context.shape[-2] if context.ndim > 1 else 1)
-            checks.shaped("context", context, (*tokens, x.shape[-1]), "[*batch, m, in_features]")
-            context_mask = checks.mask("context_mask", context_mask, tokens, "[*batch, m]")
-            context = without_padding(context, context_mask)
-            additional = {
-                "additional_keys": project["key"](context).astype(query.dtype),
-                "additional_values": project["value"](context).astype(query.dtype),
-                "additional_mask": context_mask,
-            }
-        elif context_mask is not None:
-            raise ValueError("context_mask needs context.")
-
-        out = operation(
-            query,
-            project["key"](x),
-            project["value"](x),
-            relative_bias=parameters.relative_bias,
-            scale=self.scale,
-            softcap=self.softcap,
-            dropout_rate=0.0 if parameters.dropout_rng is None else self.dropout_rate,
-            dropout_rng=parameters.dropout_rng,
-            backend=self.backend,
-            **additional,
-        )
-        return without_padding(project["out"](out), real)
+        batch: Shape,
+        in_features: int,
+        dtype: Dtype,
+    ) -> dict[str, Any]:
+        """The keywords that both operations take alike, for queries of `dtype`."""
+        options = {
+            "relative_bias": parameters.relative_bias,
+            "scale": self.scale,
+            "softcap": self.softcap,
+            "dropout_rate": 0.0 if parameters.dropout_rng is None else self.dropout_rate,
+            "dropout_rng": parameters.dropout_rng,
+            "backend": self.backend,
+        }
+        if context is None:
+            if context_mask is not None:
+                raise ValueError("context_mask needs context.")
+            return options
+        context = checks.floats("context", context)
+        tokens = (*batch, context.shape[-2] if context.ndim > 1 else 1)
+        checks.shaped("context", context, (*tokens, in_features), "[*batch, m, in_features]")
+        context_mask = checks.mask("context_mask", context_mask, tokens, "[*batch, m]")
+        context = without_padding(context, context_mask)
+        return options | {
+            "additional_keys": parameters.projections["key"](context).astype(dtype),
+            "additional_values": parameters.projections["value"](context).astype(dtype),
+            "additional_mask": context_mask,
+        }
 
 
 class NnxAttention(AttentionMixin, nnx.Module):
@@ -123,6 +136,8 @@ class NnxAttention(AttentionMixin, nnx.Module):
         softcap: float | None,
         dropout_rate: float,
         deterministic: bool | None,
+        qk_transform: QkTransform | None,
+        axis_name: Hashable,
         dtype: Dtype | None,
         param_dtype: Dtype,
         kernel_init: Initializer,
@@ -138,6 +153,8 @@ class NnxAttention(AttentionMixin, nnx.Module):
         self.softcap = None if softcap is None else checks.number("softcap", softcap)
         self.dropout_rate = checks.number("dropout_rate", dropout_rate)
         self.deterministic = deterministic
+        self.qk_transform = qk_transform
+        self.axis_name = checks.hashable(axis_name)
         self.backend = backend
 
         shapes, bias_shape = self._projection_shapes(in_features), self._bias_shape()
@@ -150,7 +167,9 @@ class NnxAttention(AttentionMixin, nnx.Module):
         }
         for name, shape in shapes.items():
             setattr(self, name, nnx.LinearGeneral(in_features, shape, **options))
-        self.out = nnx.LinearGeneral(shapes["query"], in_features, axis=(-2, -1), **options)
+        self.out = nnx.LinearGeneral(
+            shapes["query"], in_features, axis=(-2, -1), dot_general=dot_like_input, **options
+        )
         self.relative_bias = nnx.data(
             None if bias_shape is None else nnx.Param(jnp.zeros(bias_shape, param_dtype))
         )
@@ -164,6 +183,9 @@ class NnxAttention(AttentionMixin, nnx.Module):
         """
         if deterministic is not None:
             self.deterministic = deterministic
+
+    def _axis_name(self, axis_name: Hashable) -> Hashable:
+        return self.axis_name if axis_name is None else axis_name
 
     def _parameters(
         self, deterministic: bool | None, rngs: nnx.Rngs | nnx.RngStream | None

@@ -1,6 +1,6 @@
 """The layers as Linen modules, with the same parameter trees as in NNX."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -10,12 +10,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._backends import Backend
+from jax_attn._backends.sharding import dot_like_input
 from jax_attn._layers.attention import DEFAULT_KERNEL_INIT, AttentionMixin, Parameters
-from jax_attn._layers.inputs import check_input
+from jax_attn._layers.inputs import check_input, check_sequence
 from jax_attn._layers.neighborhood import NeighborhoodMixin
+from jax_attn._layers.positions import QkTransform
 from jax_attn._layers.self_referential import SelfReferentialMixin
 from jax_attn._layers.windowed import WindowedMixin
 from jax_attn._ops import checks
+from jax_attn._ops.decoding import Cache
+from jax_attn._ops.halos import is_bound
 from jax_attn._ops.windowed import Window
 
 
@@ -41,6 +45,7 @@ class _Projecting(_Layer, kw_only=True):
         return nn.DenseGeneral(
             features,
             axis=(-2, -1) if name == "out" else -1,
+            dot_general=dot_like_input if name == "out" else None,
             use_bias=use_bias,
             dtype=self.dtype,
             param_dtype=self.param_dtype,
@@ -58,6 +63,14 @@ class _Attention(_Projecting, AttentionMixin, kw_only=True):
     softcap: float | None = None
     dropout_rate: float = 0.0
     deterministic: bool | None = None
+    qk_transform: QkTransform | None = None
+    axis_name: Hashable = None
+
+    @nn.nowrap
+    def _axis_name(self, axis_name: Hashable) -> Hashable:
+        """`init` may run outside the `shard_map`, as it may for Flax's norms."""
+        axis_name = self.axis_name if axis_name is None else axis_name
+        return None if self.is_initializing() and not is_bound(axis_name) else axis_name
 
     @nn.nowrap
     def _parameters(self, in_features: int, deterministic: bool | None) -> Parameters:
@@ -80,12 +93,17 @@ class _Attention(_Projecting, AttentionMixin, kw_only=True):
 
 
 class WindowedAttention(_Attention, WindowedMixin, kw_only=True):
-    """`jax_attn.WindowedAttention` for Linen. Dropout draws from the `"dropout"` stream."""
+    """`jax_attn.WindowedAttention` for Linen. Dropout draws from the `"dropout"` stream.
+
+    Decoding uses the `"cache"` collection. As in Flax's attention, the call that finds no cache,
+    usually `init`, makes one and leaves it empty.
+    """
 
     window: Window
     dilation: int | Sequence[int] = 1
     is_causal: bool = False
     global_projections: bool = False
+    decode: bool = False
 
     @nn.compact
     def __call__(
@@ -95,15 +113,43 @@ class WindowedAttention(_Attention, WindowedMixin, kw_only=True):
         token_mask: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
         global_mask: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
         context: ArrayLike | None = None,
         context_mask: ArrayLike | None = None,
+        axis_name: Hashable = None,
+        decode: bool | None = None,
         deterministic: bool | None = None,
     ) -> Array:
         features = self._in_features(check_input(x, token_axes=1))
-        parameters = self._parameters(features, deterministic)
-        return self._forward(
-            parameters, features, x, token_mask, segment_ids, global_mask, context, context_mask
+        x = check_sequence(x, features)
+        cache, is_new = None, not self.has_variable("cache", "cache_index")
+        if self._decodes(decode):
+            if is_new:
+                self._store(
+                    self._empty_cache(x.shape, self.dtype or jnp.result_type(x, self.param_dtype))
+                )
+            cache = Cache._make(self.get_variable("cache", name) for name in Cache._fields)
+        out, cache = self._forward(
+            self._parameters(features, deterministic),
+            features,
+            cache,
+            x,
+            token_mask=token_mask,
+            positions=positions,
+            context=context,
+            context_mask=context_mask,
+            segment_ids=segment_ids,
+            global_mask=global_mask,
+            axis_name=self._axis_name(axis_name),
         )
+        if cache is not None and not is_new and not self.is_initializing():
+            self._store(cache)
+        return out
+
+    @nn.nowrap
+    def _store(self, cache: Cache) -> None:
+        for name, array in cache._asdict().items():
+            self.put_variable("cache", name, array)
 
 
 class NeighborhoodAttention(_Attention, NeighborhoodMixin, kw_only=True):
@@ -113,6 +159,7 @@ class NeighborhoodAttention(_Attention, NeighborhoodMixin, kw_only=True):
     stride: int | Sequence[int] = 1
     dilation: int | Sequence[int] = 1
     is_causal: bool | Sequence[bool] = False
+    wrap: bool | Sequence[bool] = False
     channels_first: bool = False
 
     @nn.compact
@@ -122,14 +169,25 @@ class NeighborhoodAttention(_Attention, NeighborhoodMixin, kw_only=True):
         *,
         token_mask: ArrayLike | None = None,
         sizes: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
         context: ArrayLike | None = None,
         context_mask: ArrayLike | None = None,
+        axis_name: Hashable = None,
         deterministic: bool | None = None,
     ) -> Array:
         axis = self._feature_axis()
         features = self._in_features(check_input(x, len(self.kernel_size)), axis)
-        parameters = self._parameters(features, deterministic)
-        return self._forward(parameters, features, x, token_mask, sizes, context, context_mask)
+        return self._forward(
+            self._parameters(features, deterministic),
+            features,
+            x,
+            token_mask=token_mask,
+            sizes=sizes,
+            positions=positions,
+            context=context,
+            context_mask=context_mask,
+            axis_name=self._axis_name(axis_name),
+        )
 
 
 class SelfReferentialAttention(_Projecting, SelfReferentialMixin, kw_only=True):

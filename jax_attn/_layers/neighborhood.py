@@ -1,7 +1,6 @@
 """The neighborhood attention layer."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,13 +12,16 @@ from jaxtyping import Array, Bool, Float, Int
 from jax_attn._backends import Backend
 from jax_attn._layers.attention import DEFAULT_KERNEL_INIT, AttentionMixin, NnxAttention, Parameters
 from jax_attn._layers.inputs import check_input, without_padding
+from jax_attn._layers.positions import QkTransform, choose_positions, grid_positions
 from jax_attn._ops import checks
 from jax_attn._ops.attention import check_token_mask
+from jax_attn._ops.halos import check_ring
 from jax_attn._ops.neighborhood import (
     NeighborhoodPattern,
     check_pattern,
     check_sizes,
     neighborhood_attention,
+    whole_grid,
 )
 
 
@@ -28,10 +30,13 @@ class NeighborhoodMixin(AttentionMixin):
     stride: int | Sequence[int]
     dilation: int | Sequence[int]
     is_causal: bool | Sequence[bool]
+    wrap: bool | Sequence[bool]
     channels_first: bool
 
     def _pattern(self) -> NeighborhoodPattern:
-        return check_pattern(self.kernel_size, self.stride, self.dilation, self.is_causal)
+        return check_pattern(
+            self.kernel_size, self.stride, self.dilation, self.is_causal, self.wrap
+        )
 
     def _bias_shape(self) -> tuple[int, ...] | None:
         shape = self._pattern().bias_shape(self.num_heads)
@@ -58,10 +63,13 @@ class NeighborhoodMixin(AttentionMixin):
         parameters: Parameters,
         in_features: int,
         x: Any,
+        *,
         token_mask: Any,
         sizes: Any,
+        positions: Any,
         context: Any,
         context_mask: Any,
+        axis_name: Hashable,
     ) -> Array:
         axes = len(self.kernel_size)
         x = check_input(x, axes)
@@ -69,24 +77,30 @@ class NeighborhoodMixin(AttentionMixin):
         x = jnp.moveaxis(x, self._feature_axis(), -1)
         batch, grid = x.shape[: -1 - axes], x.shape[-1 - axes : -1]
 
+        ring = check_ring(axis_name, grid[0])
+        indices = grid_positions(grid, ring)
+        positions = choose_positions(positions, indices, x.shape[:-1], self.qk_transform)
         real = token_mask = check_token_mask(token_mask, x.shape[:-1])
-        sizes = check_sizes(sizes, batch, grid)
+        sizes = check_sizes(sizes, batch, whole_grid(grid, ring), self._pattern().wrap)
         if sizes is not None:
-            positions = jnp.moveaxis(jnp.indices(grid), 0, -1)
-            inside = (positions < sizes.reshape(*batch, *[1] * axes, axes)).all(-1)
+            over_batch = jnp.expand_dims(indices, range(len(batch)))
+            inside = (over_batch < jnp.expand_dims(sizes, range(-1 - axes, -1))).all(-1)
             real = inside if real is None else real & inside
 
-        operation = functools.partial(
-            neighborhood_attention,
-            kernel_size=self.kernel_size,
+        qkv = self._project(parameters, without_padding(x, real), positions, real)
+        out = neighborhood_attention(
+            *qkv,
+            self.kernel_size,
             stride=self.stride,
             dilation=self.dilation,
             is_causal=self.is_causal,
+            wrap=self.wrap,
             token_mask=token_mask,
             sizes=sizes,
+            axis_name=axis_name,
+            **self._options(parameters, context, context_mask, batch, in_features, qkv[0].dtype),
         )
-        x = without_padding(x, real)
-        out = self._attend(operation, parameters, x, real, context, context_mask, axes)
+        out = without_padding(parameters.projections["out"](out), real)
         return jnp.moveaxis(out, -1, self._feature_axis())
 
 
@@ -98,11 +112,14 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
     Args:
         num_heads: The number of query heads.
         in_features: The width of the input, and of the output.
-        kernel_size: As in `neighborhood_attention`, like `stride`, `dilation`, `is_causal`,
+        kernel_size: As in `neighborhood_attention`, like `stride`, `dilation`, `is_causal`, `wrap`,
             `scale`, `softcap` and `backend`.
         channels_first: The input and output are `[*batch, in_features, *tokens]`, as in PyTorch.
             `context` keeps its features last.
         use_relative_bias: Adds the parameter `relative_bias`, which starts at zero.
+        qk_transform: A function or Module from `(query, key, positions)` to `(query, key)`, such as
+            a rotary embedding or a norm. It does not see `context`.
+        axis_name: As in the operation. The call's own takes precedence.
     """
 
     def __init__(
@@ -114,6 +131,7 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
         stride: int | Sequence[int] = 1,
         dilation: int | Sequence[int] = 1,
         is_causal: bool | Sequence[bool] = False,
+        wrap: bool | Sequence[bool] = False,
         channels_first: bool = False,
         qkv_features: int | None = None,
         num_kv_heads: int | None = None,
@@ -123,6 +141,8 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
         softcap: float | None = None,
         dropout_rate: float = 0.0,
         deterministic: bool | None = None,
+        qk_transform: QkTransform | None = None,
+        axis_name: Hashable = None,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
         kernel_init: Initializer = DEFAULT_KERNEL_INIT,
@@ -133,6 +153,7 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
         self.stride = checks.hashable(stride)
         self.dilation = checks.hashable(dilation)
         self.is_causal = checks.hashable(is_causal)
+        self.wrap = checks.hashable(wrap)
         self.channels_first = checks.flag("channels_first", channels_first)
         super().__init__(
             num_heads,
@@ -145,6 +166,8 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
             softcap=softcap,
             dropout_rate=dropout_rate,
             deterministic=deterministic,
+            qk_transform=qk_transform,
+            axis_name=axis_name,
             dtype=dtype,
             param_dtype=param_dtype,
             kernel_init=kernel_init,
@@ -158,13 +181,25 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
         *,
         token_mask: Bool[ArrayLike, "*batch_and_tokens"] | None = None,
         sizes: Int[ArrayLike, "*batch axes"] | None = None,
+        positions: Int[ArrayLike, "*batch_and_tokens axes"] | None = None,
         context: Float[ArrayLike, "*batch m in_features"] | None = None,
         context_mask: Bool[ArrayLike, "*batch m"] | None = None,
+        axis_name: Hashable = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
     ) -> Float[Array, "*batch_and_tokens in_features"]:
-        """Every query also sees `context`, through `key` and `value`. Padding gives zeros."""
-        parameters = self._parameters(deterministic, rngs)
+        """Every query also sees `context`, through `key` and `value`. Padding gives zeros.
+
+        `positions` replaces the tokens' indices for `qk_transform`.
+        """
         return self._forward(
-            parameters, self.in_features, x, token_mask, sizes, context, context_mask
+            self._parameters(deterministic, rngs),
+            self.in_features,
+            x,
+            token_mask=token_mask,
+            sizes=sizes,
+            positions=positions,
+            context=context,
+            context_mask=context_mask,
+            axis_name=self._axis_name(axis_name),
         )

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from jax_attn._backends import Backend, selection
 from jax_attn._backends.operands import RATES
+from jax_attn._backends.sharding import dot_like_input
 from jax_attn._layers.attention import DEFAULT_KERNEL_INIT
 from jax_attn._layers.inputs import check_sequence, head_width, without_padding
 from jax_attn._ops import checks
@@ -101,6 +102,7 @@ class SelfReferentialAttention(SelfReferentialMixin, nnx.Module):
             self.weights.shape[:2],
             in_features,
             axis=(-2, -1),
+            dot_general=dot_like_input,
             use_bias=False,
             dtype=dtype,
             param_dtype=param_dtype,

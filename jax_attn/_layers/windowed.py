@@ -1,7 +1,6 @@
 """The windowed attention layer."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,9 +12,13 @@ from jaxtyping import Array, Bool, Float, Int
 from jax_attn._backends import Backend
 from jax_attn._layers.attention import DEFAULT_KERNEL_INIT, AttentionMixin, NnxAttention, Parameters
 from jax_attn._layers.inputs import check_sequence, without_padding
-from jax_attn._ops import checks
+from jax_attn._layers.positions import QkTransform, choose_positions, grid_positions
+from jax_attn._ops import checks, decoding
 from jax_attn._ops.attention import check_token_mask
-from jax_attn._ops.windowed import Window, check_pattern, windowed_attention
+from jax_attn._ops.checks import Shape
+from jax_attn._ops.decoding import Cache
+from jax_attn._ops.halos import check_ring
+from jax_attn._ops.windowed import Window, WindowPattern, check_pattern, windowed_attention
 
 
 class WindowedMixin(AttentionMixin):
@@ -23,9 +26,20 @@ class WindowedMixin(AttentionMixin):
     dilation: int | Sequence[int]
     is_causal: bool
     global_projections: bool
+    decode: bool
+
+    def _pattern(self) -> WindowPattern:
+        return check_pattern(self.window, self.dilation, self.is_causal, self.num_heads)
+
+    def _decodes(self, decode: bool | None) -> bool:
+        return checks.flag("decode", self.decode if decode is None else decode)
+
+    def _empty_cache(self, input_shape: Shape, dtype: Dtype) -> Cache:
+        head = self._projection_shapes(input_shape[-1])["key"]
+        return decoding.empty_cache(self._pattern(), input_shape[:-1], head, dtype)
 
     def _bias_shape(self) -> tuple[int, ...] | None:
-        pattern = check_pattern(self.window, self.dilation, self.is_causal, self.num_heads)
+        pattern = self._pattern()
         return pattern.bias_shape() if self.use_relative_bias else None
 
     def _projection_shapes(self, in_features: int) -> dict[str, tuple[int, int]]:
@@ -38,31 +52,56 @@ class WindowedMixin(AttentionMixin):
         self,
         parameters: Parameters,
         in_features: int,
+        cache: Cache | None,
         x: Any,
+        *,
         token_mask: Any,
-        segment_ids: Any,
-        global_mask: Any,
+        positions: Any,
         context: Any,
         context_mask: Any,
-    ) -> Array:
+        **whole_sequence: Any,
+    ) -> tuple[Array, Cache | None]:
+        """Decodes if there is a cache. Only otherwise can `whole_sequence` be used."""
         x = check_sequence(x, in_features)
+        batch, length = x.shape[:-2], x.shape[-2]
         token_mask = check_token_mask(token_mask, x.shape[:-1])
         x = without_padding(x, token_mask)
-        global_qkv: Any = None
-        if self.global_projections and global_mask is not None:
-            names = ("global_query", "global_key", "global_value")
-            global_qkv = tuple(parameters.projections[name](x) for name in names)
-        operation = functools.partial(
-            windowed_attention,
-            window=self.window,
-            dilation=self.dilation,
-            is_causal=self.is_causal,
-            token_mask=token_mask,
-            segment_ids=segment_ids,
-            global_mask=global_mask,
-            global_qkv=global_qkv,
-        )
-        return self._attend(operation, parameters, x, token_mask, context, context_mask, 1)
+        if cache is None:
+            indices = grid_positions((length,), check_ring(whole_sequence["axis_name"], length))
+        else:
+            _refuse_when_decoding(whole_sequence)
+            head = self._projection_shapes(in_features)["key"]
+            decoding.check_cache(cache, self._pattern(), batch, head)
+            indices = cache.positions(length, token_mask)[..., None]
+        positions = choose_positions(positions, indices, x.shape[:-1], self.qk_transform)
+
+        qkv = self._project(parameters, x, positions, token_mask)
+        options = self._options(parameters, context, context_mask, batch, in_features, qkv[0].dtype)
+        options["token_mask"] = token_mask
+        if cache is None:
+            if self.global_projections and whole_sequence["global_mask"] is not None:
+                options["global_qkv"] = self._project(
+                    parameters, x, positions, token_mask, "global_"
+                )
+            options |= {"dilation": self.dilation, "is_causal": self.is_causal, **whole_sequence}
+            out = windowed_attention(*qkv, self.window, **options)
+        else:
+            out, cache = decoding.decode(cache, *qkv, self._pattern(), **options)
+        return without_padding(parameters.projections["out"](out), token_mask), cache
+
+
+def _refuse_when_decoding(arguments: dict[str, Any]) -> None:
+    remedies = {
+        "global_mask": "Pass tokens that every query should see as context.",
+        "segment_ids": "Decode each sequence as an example of its own.",
+        "axis_name": "Split the batch or the heads between devices instead.",
+    }
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(
+                f"{name} cannot be used with decode=True, since the cache holds one window of one "
+                f"sequence. {remedies[name]}"
+            )
 
 
 class WindowedAttention(WindowedMixin, NnxAttention):
@@ -77,7 +116,11 @@ class WindowedAttention(WindowedMixin, NnxAttention):
             `backend`.
         global_projections: Gives global queries projections of their own, as Longformer does:
             `global_query`, `global_key` and `global_value`.
+        decode: Each call continues the sequences in the cache that `init_cache` makes.
         use_relative_bias: Adds the parameter `relative_bias`, which starts at zero.
+        qk_transform: A function or Module from `(query, key, positions)` to `(query, key)`, such as
+            a rotary embedding or a norm. It does not see `context`.
+        axis_name: As in the operation. The call's own takes precedence.
     """
 
     def __init__(
@@ -89,6 +132,7 @@ class WindowedAttention(WindowedMixin, NnxAttention):
         dilation: int | Sequence[int] = 1,
         is_causal: bool = False,
         global_projections: bool = False,
+        decode: bool = False,
         qkv_features: int | None = None,
         num_kv_heads: int | None = None,
         use_bias: bool = True,
@@ -97,6 +141,8 @@ class WindowedAttention(WindowedMixin, NnxAttention):
         softcap: float | None = None,
         dropout_rate: float = 0.0,
         deterministic: bool | None = None,
+        qk_transform: QkTransform | None = None,
+        axis_name: Hashable = None,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
         kernel_init: Initializer = DEFAULT_KERNEL_INIT,
@@ -107,6 +153,9 @@ class WindowedAttention(WindowedMixin, NnxAttention):
         self.dilation = checks.hashable(dilation)
         self.is_causal = checks.hashable(is_causal)
         self.global_projections = global_projections
+        self.decode = checks.flag("decode", decode)
+        for name in Cache._fields:
+            setattr(self, name, nnx.data(None))
         super().__init__(
             num_heads,
             in_features,
@@ -118,12 +167,55 @@ class WindowedAttention(WindowedMixin, NnxAttention):
             softcap=softcap,
             dropout_rate=dropout_rate,
             deterministic=deterministic,
+            qk_transform=qk_transform,
+            axis_name=axis_name,
             dtype=dtype,
             param_dtype=param_dtype,
             kernel_init=kernel_init,
             backend=backend,
             rngs=rngs,
         )
+
+    def init_cache(self, input_shape: Sequence[int], dtype: Dtype | None = None) -> None:
+        """Starts new sequences for `decode=True`, with an empty cache of the window's reach.
+
+        Args:
+            input_shape: `[*batch, length, in_features]`. A window with no left bound holds `length`
+                tokens. Any other decodes without end, whatever `length` is.
+            dtype: Of the cached keys and values. By default the layer's `dtype`, or else float32.
+        """
+        shape = tuple(checks.integer("input_shape", size, minimum=0) for size in input_shape)
+        if len(shape) < 2 or shape[-1] != self.in_features:
+            raise ValueError(
+                f"input_shape must be [*batch, length, in_features={self.in_features}], "
+                f"got {shape}."
+            )
+        dtype = (self.out.dtype or jnp.float32) if dtype is None else dtype
+        for name, array in self._empty_cache(shape, dtype)._asdict().items():
+            setattr(self, name, nnx.Cache(array))
+
+    def set_view(
+        self,
+        deterministic: bool | None = None,
+        decode: bool | None = None,
+        batch_size: int | Sequence[int] | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        """Used by `nnx.view`.
+
+        Args:
+            deterministic: True turns dropout off.
+            decode: True turns the cache on.
+            batch_size: With `max_length`, gives the view a new cache, as `init_cache` does.
+            max_length: The length for `init_cache`.
+        """
+        super().set_view(deterministic)
+        self.decode = self._decodes(decode)
+        if (batch_size is None) != (max_length is None):
+            raise TypeError("batch_size and max_length must be given together, to make a cache.")
+        if batch_size is not None and max_length is not None:
+            batch = batch_size if isinstance(batch_size, Sequence) else [batch_size]
+            self.init_cache((*batch, max_length, self.in_features))
 
     def __call__(
         self,
@@ -132,20 +224,38 @@ class WindowedAttention(WindowedMixin, NnxAttention):
         token_mask: Bool[ArrayLike, "*batch length"] | None = None,
         segment_ids: Int[ArrayLike, "*batch length"] | None = None,
         global_mask: Bool[ArrayLike, "*batch length"] | None = None,
+        positions: Int[ArrayLike, "*batch length 1"] | None = None,
         context: Float[ArrayLike, "*batch m in_features"] | None = None,
         context_mask: Bool[ArrayLike, "*batch m"] | None = None,
+        axis_name: Hashable = None,
+        decode: bool | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
     ) -> Float[Array, "*batch length in_features"]:
-        """Every query also sees `context`, through `key` and `value`. Padding gives zeros."""
-        parameters = self._parameters(deterministic, rngs)
-        return self._forward(
-            parameters,
+        """Every query also sees `context`, through `key` and `value`. Padding gives zeros.
+
+        `positions` replaces the tokens' indices for `qk_transform`. When decoding, `x` continues
+        each example by any number of tokens, and the cache advances by the real ones.
+        """
+        variables = [getattr(self, name) for name in Cache._fields]
+        cache = None
+        if self._decodes(decode):
+            if any(variable is None for variable in variables):
+                raise ValueError("decode=True needs a cache. Call init_cache(input_shape) first.")
+            cache = Cache._make(variable[...] for variable in variables)
+        out, cache = self._forward(
+            self._parameters(deterministic, rngs),
             self.in_features,
+            cache,
             x,
-            token_mask,
-            segment_ids,
-            global_mask,
-            context,
-            context_mask,
+            token_mask=token_mask,
+            positions=positions,
+            context=context,
+            context_mask=context_mask,
+            segment_ids=segment_ids,
+            global_mask=global_mask,
+            axis_name=self._axis_name(axis_name),
         )
+        for variable, array in zip(variables, cache or (), strict=False):
+            variable.set_value(array)
+        return out

@@ -15,6 +15,7 @@ from jax_attn._backends.operands import (
     AXES,
     UNBOUNDED,
     Axis,
+    Frame,
     LocalData,
     LocalInputs,
     LocalSpec,
@@ -192,31 +193,32 @@ def check_token_mask(token_mask: Any, shape: Shape) -> Array | None:
     return checks.mask("token_mask", token_mask, shape, "[*batch, *tokens]", _TOKEN_MASK_REMEDY)
 
 
+def _stack(arrays: Sequence[Any], axis: int) -> Array:
+    return jnp.stack(jnp.broadcast_arrays(*(jnp.asarray(x, jnp.int32) for x in arrays)), axis)
+
+
 def run_local_attention(
+    operation: str,
     call: Attention,
     axes: Sequence[Axis],
+    frames: Sequence[Frame],
     dilations: Sequence[Sequence[int]],
     backend: str | None,
     *,
-    query_origin: Array | None = None,
-    extent: Array | None = None,
     segment_ids: Array | None = None,
     global_mask: Array | None = None,
     global_qkv: Sequence[Array] | None = None,
 ) -> Array | tuple[Array, Array]:
-    """Puts a call on a grid of three axes. `query_origin` and `extent` are `[*batch, axes]`."""
-    batch, missing = call.batch, AXES - call.token_axes
+    """Puts a call on a grid of three axes. A frame's fields are scalars or `[*batch]`."""
+    batch_rank, missing = len(call.batch), AXES - call.token_axes
 
-    def on_grid(x: Any, at: int = len(batch)) -> Any:
+    def on_grid(x: Any, at: int = batch_rank) -> Any:
         return None if x is None else jnp.expand_dims(x, range(at, at + missing))
 
-    def per_axis(values: Any, filler: int) -> Array:
-        values = jnp.broadcast_to(jnp.asarray(values, jnp.int32), (*batch, call.token_axes))
-        return jnp.pad(values, [(0, 0)] * len(batch) + [(missing, 0)], constant_values=filler)
+    def over_batch(x: Array, own_rank: int) -> Array:
+        return jnp.expand_dims(x, range(batch_rank + own_rank - x.ndim))
 
     bias = on_grid(call.relative_bias, at=1)
-    if bias is not None:
-        bias = jnp.broadcast_to(bias.astype(sum_dtype(call.query.dtype)), (*batch, *bias.shape))
     global_query, global_key, global_value = global_qkv or (None, None, None)
     inputs = LocalInputs(
         query=on_grid(call.query),
@@ -227,28 +229,22 @@ def run_local_attention(
         global_value=on_grid(global_value),
         additional_keys=call.additional_keys,
         additional_values=call.additional_values,
-        bias=bias,
+        bias=bias if bias is None else over_batch(bias.astype(sum_dtype(call.query.dtype)), 4),
     )
-    frames = [
-        per_axis(0 if query_origin is None else query_origin, filler=0),
-        per_axis(0, filler=0),
-        per_axis(call.keys if extent is None else extent, filler=1),
-    ]
+    frames = [*[Frame(0, 0, 1)] * missing, *frames]
+    steps = [(*[1] * missing, *(min(d, UNBOUNDED) for d in head)) for head in dilations]
     data = LocalData(
-        frames=jnp.stack(frames, axis=-1),
+        frames=over_batch(_stack([_stack(frame, -1) for frame in frames], -2), 2),
         token_mask=on_grid(call.token_mask),
         segment_ids=on_grid(segment_ids),
         global_mask=on_grid(global_mask),
         additional_mask=call.additional_mask,
         dropout_seeds=call.dropout_seeds(),
+        dilations=over_batch(jnp.asarray(steps, jnp.int32), 2),
     )
-    spec = LocalSpec(
-        axes=(*[Axis()] * missing, *axes),
-        dilations=tuple((*[1] * missing, *(min(d, UNBOUNDED) for d in head)) for head in dilations),
-        scoring=call.scoring,
-    )
+    spec = LocalSpec((*[Axis()] * missing, *axes), tuple(sorted(set(steps))), call.scoring)
     out, lse = (
-        jnp.squeeze(x, range(len(batch), len(batch) + missing))
-        for x in _backends.local_attention(inputs, data, spec, backend)
+        jnp.squeeze(x, range(batch_rank, batch_rank + missing))
+        for x in _backends.local_attention(inputs, data, spec, operation, backend)
     )
     return (out, lse) if call.return_lse else out

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +11,13 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jax_attn._backends import Backend, selection
-from jax_attn._backends.operands import AXES, UNBOUNDED, Axis
+from jax_attn._backends.operands import AXES, UNBOUNDED, Axis, Frame
 from jax_attn._ops import checks
 from jax_attn._ops.attention import STATIC, Attention, check_attention, run_local_attention
+from jax_attn._ops.halos import Halo, Ring, check_ring
+
+# A periodic axis is laid out three times over. Its queries are the middle copy, far from any edge.
+_COPIES = 3
 
 
 def neighborhood_attention(
@@ -25,6 +29,7 @@ def neighborhood_attention(
     stride: int | Sequence[int] = 1,
     dilation: int | Sequence[int] = 1,
     is_causal: bool | Sequence[bool] = False,
+    wrap: bool | Sequence[bool] = False,
     sizes: Int[ArrayLike, "*batch axes"] | None = None,
     token_mask: Bool[ArrayLike, "*batch_and_tokens"] | None = None,
     relative_bias: Float[ArrayLike, "heads *table"] | None = None,
@@ -36,6 +41,7 @@ def neighborhood_attention(
     dropout_rate: float = 0.0,
     dropout_rng: Array | None = None,
     return_lse: bool = False,
+    axis_name: Hashable = None,
     backend: Backend | None = None,
 ) -> Any:
     """Attention to the nearest tokens of a sequence, an image or a video.
@@ -61,11 +67,14 @@ def neighborhood_attention(
         kernel_size: One size for each of one to three token axes. Always a tuple, since its length
             tells token axes from batch axes.
         stride: How many neighbouring queries share a window, up to the kernel's size. Like
-            `dilation` and `is_causal`, one value or one for each axis.
+            `dilation`, `is_causal` and `wrap`, one value or one for each axis.
         dilation: The step between keys.
         is_causal: Ends the window at the query.
+        wrap: Makes an axis periodic, so that a window runs over one edge and in at the other. It
+            needs `kernel_size * dilation` tokens, stride 1 and no causality on that axis.
         sizes: Each example's own extent along each axis, clamped to the padded one. Windows shift
-            at that edge, and the tokens beyond it are padding.
+            at that edge, and the tokens beyond it are padding. A periodic axis has no padding,
+            whatever its entry. With `axis_name`, sizes are those of the whole grid.
         token_mask: True for real tokens. Nobody sees the others, whatever they hold, and their
             outputs and gradients are 0. It moves no window.
         relative_bias: `[heads, 2 * k0 - 1, 2 * k1 - 1, ...]`. Along each axis, query `i` and key
@@ -78,6 +87,8 @@ def neighborhood_attention(
         dropout_rate: The share of probabilities to drop.
         dropout_rng: The key for dropout. Every back end drops the same entries.
         return_lse: Also return each query's log-sum-exp, `[*batch, *tokens, heads]`.
+        axis_name: The `jax.shard_map` axis over which the first token axis is split. Each device
+            passes its slice, and fetches the keys that its windows need from the others.
         backend: None chooses by device. A named one runs or raises.
 
     Returns:
@@ -89,9 +100,11 @@ def neighborhood_attention(
         key,
         value,
         kernel_size,
+        axis_name,
         stride=stride,
         dilation=dilation,
         is_causal=is_causal,
+        wrap=wrap,
         sizes=sizes,
         token_mask=token_mask,
         relative_bias=relative_bias,
@@ -115,9 +128,36 @@ class NeighborhoodPattern:
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     is_causal: tuple[bool, ...]
+    wrap: tuple[bool, ...]
 
     def bias_shape(self, heads: int) -> tuple[int, ...]:
         return heads, *(2 * size - 1 for size in self.kernel_size)
+
+    def rule(self, axis: int) -> Axis:
+        size = min(self.kernel_size[axis], UNBOUNDED)
+        return Axis(
+            before=size // 2,
+            after=(size - 1) // 2,
+            stride=min(self.stride[axis], UNBOUNDED),
+            bias_center=size - 1,
+            shifts=True,
+            causal=self.is_causal[axis],
+        )
+
+    def halo(self, axis: int, length: int, has_sizes: bool) -> Halo:
+        """How far the windows of any slice of `length` reach beyond it."""
+        k, s, d = self.kernel_size[axis], self.stride[axis], self.dilation[axis]
+        if self.wrap[axis]:
+            return Halo(k // 2 * d, (k - 1) // 2 * d)
+        furthest = (k - 1) * d
+        if self.is_causal[axis]:
+            return Halo(furthest, 0)
+        # A slice may start or end among queries that share a window.
+        slack = 0 if length % (s * d) == 0 else s - 1
+        centred = (k // 2 - s // 2 + slack) * d, ((k - 1) // 2 - (s - 1) // 2 + slack) * d
+        # At an edge the windows shift, and with `sizes` the far edge may be anywhere.
+        before, after = (min(max(reach, k * d - length), furthest) for reach in centred)
+        return Halo(furthest if has_sizes else before, after)
 
 
 @jax.tree_util.register_dataclass
@@ -128,10 +168,11 @@ class Neighborhood:
     attention: Attention
     sizes: Array | None
     pattern: NeighborhoodPattern = dataclasses.field(metadata=STATIC)
+    ring: Ring = dataclasses.field(metadata=STATIC)
 
 
 def check_pattern(
-    kernel_size: Any, stride: Any, dilation: Any, is_causal: Any
+    kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, wrap: Any
 ) -> NeighborhoodPattern:
     if not checks.is_sequence(kernel_size):
         raise TypeError(
@@ -146,21 +187,49 @@ def check_pattern(
         checks.one_or_each("stride", stride, axes, "token axis", checks.positive),
         checks.one_or_each("dilation", dilation, axes, "token axis", checks.positive),
         checks.one_or_each("is_causal", is_causal, axes, "token axis", checks.flag),
+        checks.one_or_each("wrap", wrap, axes, "token axis", checks.flag),
     )
     if any(s > k for s, k in zip(pattern.stride, pattern.kernel_size, strict=True)):
         raise ValueError(
             f"stride must not exceed kernel_size on any axis, got stride={stride!r} and "
             f"kernel_size={kernel_size!r}."
         )
+    for wraps, step, causal in zip(pattern.wrap, pattern.stride, pattern.is_causal, strict=True):
+        if wraps and (step > 1 or causal):
+            raise ValueError(
+                f"wrap needs stride 1 and no causality on its axes, got wrap={wrap!r}, "
+                f"stride={stride!r} and is_causal={is_causal!r}. Each takes one value per axis."
+            )
     return pattern
 
 
-def check_sizes(sizes: Any, batch: checks.Shape, tokens: checks.Shape) -> Array | None:
+def whole_grid(tokens: checks.Shape, ring: Ring) -> checks.Shape:
+    return ring.size * tokens[0], *tokens[1:]
+
+
+def _check_periods(pattern: NeighborhoodPattern, grid: checks.Shape) -> None:
+    for axis, length in enumerate(grid):
+        if not pattern.wrap[axis] or length == 0:
+            continue
+        least, most = pattern.kernel_size[axis] * pattern.dilation[axis], UNBOUNDED // _COPIES - 1
+        if not isinstance(length, int) or not least <= length <= most:
+            raise ValueError(
+                f"wrap needs a fixed length from kernel_size * dilation = {least} to {most}, so "
+                f"that a window meets no key twice; token axis {axis} has {length}."
+            )
+
+
+def check_sizes(
+    sizes: Any, batch: checks.Shape, grid: checks.Shape, wrap: Sequence[bool]
+) -> Array | None:
     if sizes is None:
         return None
     sizes = checks.positions("sizes", sizes)
-    checks.shaped("sizes", sizes, (*batch, len(tokens)), "[*batch, token axes]")
-    return sizes.clip(0, jnp.broadcast_to(jnp.asarray(tokens, jnp.int32), sizes.shape))
+    checks.shaped("sizes", sizes, (*batch, len(grid)), "[*batch, token axes]")
+    least = [length if wraps else 0 for length, wraps in zip(grid, wrap, strict=True)]
+    return sizes.clip(
+        *(jnp.expand_dims(jnp.asarray(x, jnp.int32), range(len(batch))) for x in (least, grid))
+    )
 
 
 def check_neighborhood(
@@ -168,14 +237,17 @@ def check_neighborhood(
     key: Any,
     value: Any,
     kernel_size: Any,
+    axis_name: Any = None,
+    /,
     *,
     stride: Any = 1,
     dilation: Any = 1,
     is_causal: Any = False,
+    wrap: Any = False,
     sizes: Any = None,
     **common: Any,
 ) -> Neighborhood:
-    pattern = check_pattern(kernel_size, stride, dilation, is_causal)
+    pattern = check_pattern(kernel_size, stride, dilation, is_causal, wrap)
     call = check_attention(query, key, value, len(pattern.kernel_size), **common)
     if call.queries != call.keys:
         raise ValueError(
@@ -185,24 +257,34 @@ def check_neighborhood(
     if call.relative_bias is not None:
         layout = "[heads, *(2 * kernel_size - 1)]"
         checks.shaped("relative_bias", call.relative_bias, pattern.bias_shape(call.heads), layout)
-    return Neighborhood(call, check_sizes(sizes, call.batch, call.keys), pattern)
-
-
-def _axis(kernel_size: int, stride: int, is_causal: bool) -> Axis:
-    size = min(kernel_size, UNBOUNDED)
-    return Axis(
-        before=size // 2,
-        after=(size - 1) // 2,
-        stride=min(stride, UNBOUNDED),
-        bias_center=size - 1,
-        shifts=True,
-        causal=is_causal,
-    )
+    ring = check_ring(axis_name, call.keys[0])
+    grid = whole_grid(call.keys, ring)
+    _check_periods(pattern, grid)
+    return Neighborhood(call, check_sizes(sizes, call.batch, grid, pattern.wrap), pattern, ring)
 
 
 @functools.partial(jax.jit, static_argnames="backend")
 def _neighborhood_attention(call: Neighborhood, backend: str | None) -> Array | tuple[Array, Array]:
-    pattern = call.pattern
-    axes = list(map(_axis, pattern.kernel_size, pattern.stride, pattern.is_causal))
-    dilations = [pattern.dilation] * call.attention.heads
-    return run_local_attention(call.attention, axes, dilations, backend, extent=call.sizes)
+    attention, pattern = call.attention, call.pattern
+    frames = []
+    for axis, length in enumerate(attention.queries):
+        ring = call.ring if axis == 0 else Ring()
+        origin, whole = ring.origin(length), ring.size * length
+        halo = Halo()
+        if pattern.wrap[axis] and length > 0:
+            halo = pattern.halo(axis, length, has_sizes=False)
+            frames.append(
+                Frame(whole + origin, whole + origin - halo.before, _COPIES * whole, whole)
+            )
+        else:
+            if ring.size > 1:
+                halo = pattern.halo(axis, length, call.sizes is not None).within(ring, length)
+            extent = whole if call.sizes is None else call.sizes[..., axis]
+            frames.append(Frame(origin, origin - halo.before, extent))
+        attention = halo.attach_to_keys(attention, axis, ring)
+
+    rules = [pattern.rule(axis) for axis in range(attention.token_axes)]
+    dilations = [pattern.dilation] * attention.heads
+    return run_local_attention(
+        "neighborhood_attention", attention, rules, frames, dilations, backend
+    )

@@ -121,13 +121,14 @@ def _self_referential_attention(
     dtype = sum_dtype(call.x.dtype)
     inputs = RecurrenceInputs(
         call.x,
-        jnp.broadcast_to(call.weights.astype(dtype), (*call.x.shape[:-3], *call.weights.shape)),
+        jnp.expand_dims(call.weights.astype(dtype), range(call.x.ndim - 3)),
         None if call.state is None else call.state.astype(dtype),
     )
     y, state = _backends.self_referential_attention(
         inputs,
         RecurrenceData(call.token_mask, call.reset),
         RecurrenceSpec(call.output_dim),
+        "self_referential_attention",
         backend,
     )
     return (y, state) if call.return_state else y

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -12,9 +12,12 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jax_attn._backends import Backend, selection
-from jax_attn._backends.operands import UNBOUNDED, Axis
+from jax_attn._backends.operands import UNBOUNDED, Axis, Frame
 from jax_attn._ops import checks
 from jax_attn._ops.attention import STATIC, Attention, check_attention, run_local_attention
+from jax_attn._ops.halos import Halo, Ring, check_ring
+
+OPERATION = "windowed_attention"
 
 Window = int | tuple[int | None, int | None] | None
 
@@ -41,6 +44,7 @@ def windowed_attention(
     dropout_rate: float = 0.0,
     dropout_rng: Array | None = None,
     return_lse: bool = False,
+    axis_name: Hashable = None,
     backend: Backend | None = None,
 ) -> Any:
     """Attention to a sliding window of a sequence, and to global tokens.
@@ -82,6 +86,8 @@ def windowed_attention(
         dropout_rate: The share of probabilities to drop.
         dropout_rng: The key for dropout. Every back end drops the same entries.
         return_lse: Also return each query's log-sum-exp, `[*batch, queries, heads]`.
+        axis_name: The `jax.shard_map` axis over which the sequence is split. Each device
+            passes its slice, and fetches the keys that its windows need from the others.
         backend: None chooses by device. A named one runs or raises.
 
     Returns:
@@ -110,7 +116,7 @@ def windowed_attention(
         dropout_rng=dropout_rng,
         return_lse=return_lse,
     )
-    return _windowed_attention(call, backend)
+    return _windowed_attention(call, _check_ring(axis_name, call), backend)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,6 +133,18 @@ class WindowPattern:
                 f"window={(self.left, self.right)}."
             )
         return len(self.dilations), self.left + self.right + 1
+
+    def rule(self) -> Axis:
+        before, after = (
+            UNBOUNDED - 1 if reach is None else min(reach, UNBOUNDED - 1)
+            for reach in (self.left, self.right)
+        )
+        return Axis(before, after, bias_center=before, causal=self.is_causal)
+
+    def halo(self) -> Halo:
+        """How far any head's window reaches from its query."""
+        rule, step = self.rule(), max(self.dilations)
+        return Halo(rule.before * step, 0 if self.is_causal else rule.after * step)
 
 
 @jax.tree_util.register_dataclass
@@ -157,11 +175,12 @@ def _check_segment_ids(segment_ids: Any, shape: checks.Shape) -> Array | None:
     ids = checks.shaped(
         "segment_ids", checks.integers("segment_ids", segment_ids), shape, "[*batch, keys]"
     )
-    if ids.dtype.itemsize > 4 and ids.size != 0:
-        # A cast could make two ids equal, and their ranks cannot be.
-        xp = np if isinstance(ids, np.ndarray) else jnp
-        ids = xp.searchsorted(xp.sort(ids.ravel()), ids)
-    return jnp.asarray(ids.astype(np.int32))
+    if ids.dtype.itemsize <= 4:
+        return jnp.asarray(ids.astype(np.int32))
+    if jax.dtypes.canonicalize_dtype(ids.dtype) != ids.dtype:
+        # JAX would cut these to 32 bits, which could make two ids equal. Their ranks cannot be.
+        return jnp.asarray(np.searchsorted(np.sort(ids.ravel()), ids), jnp.int32)
+    return jnp.asarray(ids)
 
 
 def _check_global_qkv(global_qkv: Any, call: Attention) -> tuple[Array, ...]:
@@ -232,23 +251,40 @@ def check_windowed(
     )
 
 
-@functools.partial(jax.jit, static_argnames="backend")
-def _windowed_attention(call: Windowed, backend: str | None) -> Array | tuple[Array, Array]:
+def _check_ring(axis_name: Any, call: Windowed) -> Ring:
+    attention = call.attention
+    if axis_name is not None and call.global_mask is not None:
+        raise ValueError(
+            "global_mask cannot be used with axis_name, since a global token needs every device's "
+            "keys. Pass tokens that every query should see as additional_keys."
+        )
+    if axis_name is not None and (
+        call.query_offset is not None or attention.queries != attention.keys
+    ):
+        raise ValueError(
+            "with axis_name, query and key must be the same slice of the sequence, with no "
+            f"query_offset; got query {attention.query.shape} and key {attention.key.shape}."
+        )
+    return check_ring(axis_name, attention.keys[0])
+
+
+@functools.partial(jax.jit, static_argnames=("ring", "backend"))
+def _windowed_attention(
+    call: Windowed, ring: Ring, backend: str | None
+) -> Array | tuple[Array, Array]:
     attention, pattern = call.attention, call.pattern
-    before, after = (
-        UNBOUNDED - 1 if reach is None else min(reach, UNBOUNDED - 1)
-        for reach in (pattern.left, pattern.right)
-    )
-    offset = call.query_offset
-    if offset is None:
-        offset = jnp.asarray(attention.keys[0] - attention.queries[0])
+    (queries,), (keys,) = attention.queries, attention.keys
+    halo = Halo() if ring.size == 1 else pattern.halo().within(ring, keys)
+    origin = ring.origin(keys)
+    offset = keys - queries if call.query_offset is None else call.query_offset
     return run_local_attention(
-        attention,
-        [Axis(before, after, bias_center=before, causal=pattern.is_causal)],
+        OPERATION,
+        halo.attach_to_keys(attention, 0, ring),
+        [pattern.rule()],
+        [Frame(origin + offset, origin - halo.before, ring.size * keys)],
         [[dilation] for dilation in pattern.dilations],
         backend,
-        query_origin=offset[..., None],
-        segment_ids=call.segment_ids,
+        segment_ids=halo.attach(call.segment_ids, len(attention.batch), ring),
         global_mask=call.global_mask,
         global_qkv=call.global_qkv,
     )

@@ -1,7 +1,7 @@
 """Dense definitions of the operations, for checking results at small sizes.
 
-Each takes its operation's arguments, except `backend`. They share argument checks and the dropout
-hash with the operations, and no index arithmetic.
+Each takes its operation's arguments, except `axis_name` and `backend`. They share argument checks
+and the dropout hash with the operations, and no index arithmetic.
 """
 
 from jax_attn.reference._neighborhood import neighborhood_attention

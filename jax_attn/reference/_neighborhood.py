@@ -41,9 +41,15 @@ def neighborhood_attention(
                 for values in (pattern.kernel_size, pattern.stride, pattern.dilation)
             )
             real &= j < sizes[axis]
-            visible &= _sees(i, j, sizes[axis], k, s, d, pattern.is_causal[axis])
+            if pattern.wrap[axis]:
+                c, off_step = jnp.divmod((j - i + d * (k // 2)) % grid[axis], d)
+                visible &= (off_step == 0) & (c < k)
+                steps = c - k // 2
+            else:
+                visible &= _sees(i, j, sizes[axis], k, s, d, pattern.is_causal[axis])
+                steps = (j - i) // d
             if attention.relative_bias is not None:
-                entry.append((j - i) // d + pattern.kernel_size[axis] - 1)
+                entry.append(steps + pattern.kernel_size[axis] - 1)
 
         bias: Any = 0.0
         if attention.relative_bias is not None:

@@ -17,7 +17,7 @@ AXES = tuple(
     Axis(k // 2, (k - 1) // 2, s, bias_center=k - 1, shifts=True)
     for k, s in zip(KERNEL, STRIDE, strict=True)
 )
-SPEC = LocalSpec(AXES, (DILATION,) * 2, Scoring(11**-0.5, None, 0.3))
+SPEC = LocalSpec(AXES, (DILATION,), Scoring(11**-0.5, None, 0.3))
 MARGIN = 4  # of NaN around the grid, where a halo would have no neighbour to come from
 
 
@@ -36,9 +36,14 @@ def test_part_of_a_grid(queries, keys, exact_backend):
 
     q, k, v, bias = WHOLE.inputs.values()
     inputs = LocalInputs(cut(q, queries), cut(k, keys), cut(v, keys), *[None] * 5, bias)
-    frames = np.array([[a[0], b[0], n] for a, b, n in zip(queries, keys, GRID, strict=True)], "i4")
-    data = LocalData(frames, *[None] * 4, head_seeds(WHOLE.data["dropout_rng"], (), heads=2))
-    run = quick_jit(lambda *operands: _backends.local_attention(*operands, SPEC, exact_backend))
+    frames = np.array(
+        [[a[0], b[0], n, 0] for a, b, n in zip(queries, keys, GRID, strict=True)], "i4"
+    )
+    seeds = head_seeds(WHOLE.data["dropout_rng"], (), heads=2)
+    data = LocalData(frames, *[None] * 4, seeds, np.array([DILATION] * 2, "i4"))
+    run = quick_jit(
+        lambda *operands: _backends.local_attention(*operands, SPEC, "part", exact_backend)
+    )
 
     want = np.nan_to_num(cut(accuracy.exact(WHOLE)["output"], queries))
     np.testing.assert_allclose(run(inputs, data)[0], want, atol=1e-5)

@@ -7,6 +7,7 @@ import pytest
 from tests.support.backends import NATIVE
 
 ABSENT = np.zeros(0, np.float32)
+UNGROUPED = np.zeros(0, np.int32)
 AXIS = {"before": 1, "after": 1, "stride": 1, "bias_center": 1, "shifts": False, "causal": False}
 SCORE = {"scale": 1.0, "softcap": 0.0, "dropout_threshold": 0, "dropout_gain": 1.0}
 
@@ -16,7 +17,7 @@ def ones(*shape, dtype=np.float32):
 
 
 X = ones(2, 1, 1, 7, 3, 5)
-FRAMES = np.tile(np.array([[0, 0, 1], [0, 0, 1], [0, 0, 7]], np.int32), (2, 1, 1))
+FRAMES = np.tile(np.array([[0, 0, 1, 0], [0, 0, 1, 0], [0, 0, 7, 0]], np.int32), (2, 1, 1))
 OPERANDS = {
     **dict.fromkeys(["query", "key", "value"], X),
     **dict.fromkeys(["global_query", "global_key", "global_value"], ABSENT),
@@ -28,12 +29,13 @@ OPERANDS = {
 }
 
 
-def local_forward(axis=None, score=None, results=(X, X[..., 0]), **changes):
+def local_forward(axis=None, score=None, results=(X, X[..., 0]), head_axes=UNGROUPED, **changes):
     rule = NATIVE.AxisRule(**AXIS | (axis or {})).attributes()
     outputs = jax.ffi.ffi_call("jax_attn_local_forward", results)(
         *(x for x in (OPERANDS | changes).values() if x is not None),
         **dict.fromkeys(["axis0", "axis1", "axis2"], rule),
         score=NATIVE.ScoreRule(**SCORE | (score or {})).attributes(),
+        head_axes=np.asarray(head_axes, np.int32),
     )
     return jax.block_until_ready(outputs)
 
@@ -64,6 +66,11 @@ def test_descriptors_are_typed():
         ({"axis": {"before": -1}}, "must not be negative"),
         ({"axis": {"stride": 0, "shifts": True}}, "stride must be"),
         ({"score": {"softcap": -1.0}}, "softcap must be"),
+        ({"head_axes": [-2]}, "an entry for each buffer"),
+        ({"head_axes": [-2] * 18, "query": X[0]}, "must have a group of heads"),
+        ({"head_axes": [-2] * 18}, "must have a group of heads"),
+        ({"head_axes": [-6] * 18}, "heads must follow its batch axes"),
+        ({"head_axes": [1] * 18}, "heads must follow its batch axes"),
     ],
 )
 def test_local_attention_refuses(changes, message):
@@ -77,7 +84,7 @@ def test_no_frame_or_dilation_leaves_the_buffers():
     seen = set()
     for attempt in range(400):
         frames = FRAMES.copy()
-        frames[:, 2] = rng.choice(extremes, (2, 3))
+        frames[:, 2] = rng.choice(extremes, (2, 4))
         out, _ = local_forward(
             {"shifts": attempt % 2 == 0, "before": 2**31 - 1, "after": 2**31 - 1},
             frames=frames,
@@ -94,4 +101,6 @@ def test_the_recurrence_refuses_a_matrix_of_another_width():
     call = jax.ffi.ffi_call("jax_attn_self_referential_forward", (x, weights, ABSENT))
     rule = NATIVE.RecurrenceRule(output_dim=6, traced=False).attributes()
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"weights must be.*5, 20\]"):
-        jax.block_until_ready(call(x, weights, ABSENT, ABSENT, ABSENT, rule=rule))
+        jax.block_until_ready(
+            call(x, weights, ABSENT, ABSENT, ABSENT, rule=rule, head_axes=UNGROUPED)
+        )

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.ad_checkpoint import print_saved_residuals
 
 import jax_attn
+from tests import emulator
 from tests.support import accuracy, cases
 from tests.support.compiling import quick_jit
 
@@ -124,22 +126,79 @@ def test_new_masks_and_offsets_do_not_recompile(backend_name):
         accuracy.assert_follows_rule(case, jax.device_get(program(*case.arguments)))
 
 
+def test_vmap_over_only_the_sizes_is_one_kernel_call():
+    case = CASES["neighborhood"]
+    inputs = jax.tree.map(np.nan_to_num, case.inputs)
+    sizes = np.stack([case.data["sizes"], case.data["sizes"][::-1]])
+
+    def run(sizes):
+        return case.step(operation(case, "cpu"))(inputs, {"sizes": sizes}, cotangents)
+
+    cotangents = jax.tree.map(np.nan_to_num, case.cotangents)
+    program = quick_jit(jax.vmap(run))
+    assert custom_calls(program, sizes) == both_targets(case)
+    for name, got in program(sizes).items():
+        np.testing.assert_array_equal(got[1], quick_jit(run)(sizes[1])[name])
+
+
 @each_operation
-def test_the_xla_back_end_has_forward_mode_and_second_derivatives(case):
-    def hessian_times_ones(function):
-        def loss(inputs):
-            return jnp.sum(function(**inputs, **case.data, **case.options)[0] ** 2)
+def test_the_cuda_handlers_fold_mapped_axes(case):
+    program = example_by_example(case, "cuda")
+    with emulator.chip():
+        targets = [name.replace("_cuda", "") for name in custom_calls(program, *case.arguments)]
+        accuracy.assert_follows_rule(case, jax.device_get(program(*case.arguments)), "cuda")
+    assert targets == both_targets(case)
 
-        inputs = jax.tree.map(lambda x: x.astype(np.float64), case.inputs)
-        ones = jax.tree.map(np.ones_like, inputs)
-        return quick_jit(lambda inputs: jax.jvp(jax.grad(loss), [inputs], [ones])[1])(inputs)
 
+@each_operation
+def test_scan_and_cond(case, backend_name):
+    def in_control_flow(**arguments):
+        def attend():
+            return operation(case, backend_name)(**arguments)
+
+        def step(_, index):
+            nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(attend))
+            return None, jax.lax.cond(index == 1, attend, lambda: nothing)
+
+        return jax.tree.map(lambda x: x[1], jax.lax.scan(step, None, jnp.arange(3))[1])
+
+    results = case.program(in_control_flow)(*case.arguments)
+    accuracy.assert_follows_rule(case, jax.device_get(results))
+
+
+@each_operation
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_checkpoint_runs_the_kernel_again_unless_its_name_is_saved(case, saves):
+    names = [case.operation] if saves else ["another"]
+    policy = jax.checkpoint_policies.save_only_these_names(*names)
+
+    def checkpointed(**arguments):
+        inputs = {name: arguments.pop(name) for name in case.inputs}
+        function = functools.partial(operation(case, "cpu"), **arguments)
+        return jax.checkpoint(lambda inputs: function(**inputs), policy=policy)(inputs)
+
+    program = case.program(checkpointed)
+    lowered = program.lower(*case.arguments)
+    assert len(re.findall(r"custom_call @jax_attn\w+forward", lowered.as_text())) == 2 - saves
+    accuracy.assert_follows_rule(case, jax.device_get(lowered.compile()(*case.arguments)))
+
+
+@each_operation
+def test_the_xla_back_end_names_its_results_too(case, capsys):
+    def loss(inputs):
+        return jnp.sin(operation(case, "xla")(**inputs, **case.data, **case.options)[0]).sum()
+
+    policy = jax.checkpoint_policies.save_only_these_names(case.operation)
+    print_saved_residuals(jax.checkpoint(loss, policy=policy), case.inputs)
+    saved = capsys.readouterr().out.splitlines()
+    assert len([line for line in saved if "argument" not in line and "f32" in line]) == 1
+
+
+@each_operation
+def test_float32_under_x64(case, backend_name):
     with jax.enable_x64(True):
-        got = hessian_times_ones(operation(case, "xla"))
-        want = hessian_times_ones(getattr(jax_attn.reference, case.operation))
-    for name in want:
-        assert np.any(want[name])
-        np.testing.assert_allclose(got[name], want[name], atol=1e-10, equal_nan=False)
+        results = case.program(operation(case, backend_name))(*case.arguments)
+    accuracy.assert_follows_rule(case, jax.device_get(results))
 
 
 def test_symbolic_sizes_trace_to_one_primitive():

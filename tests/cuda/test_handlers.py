@@ -6,7 +6,7 @@ import pytest
 
 from jax_attn._backends import extension
 from tests import emulator
-from tests.backends.test_handlers import ABSENT, AXIS, FRAMES, OPERANDS, SCORE, ones
+from tests.backends.test_handlers import ABSENT, AXIS, FRAMES, OPERANDS, SCORE, UNGROUPED, ones
 
 X = ones(2, 1, 1, 7, 3, 8, dtype=np.float16)
 LAUNCH = {"dilation0": 1, "dilation1": 1, "dilation2": 1, "exact_float32": False}
@@ -22,6 +22,7 @@ def train(x=X, axis=None, launch=None, words=4096, **changes):
             "axis2": module.AxisRule(**AXIS | (axis or {})).attributes(),
             "score": module.ScoreRule(**SCORE).attributes(),
             "launch": module.LaunchRule(**LAUNCH | (launch or {})).attributes(),
+            "head_axes": UNGROUPED,
         }
         operands = [*(OPERANDS | dict.fromkeys(["query", "key", "value"], x) | changes).values()]
         workspace, lse = ones(words, dtype=np.uint32), ones(*x.shape[:-1])
@@ -59,7 +60,9 @@ def test_the_recurrence_refuses(dtype, message):
     with emulator.chip():
         rule = extension.cuda().RecurrenceRule(output_dim=128, traced=False).attributes()
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-            jax.block_until_ready(call(x, weights, ABSENT, ABSENT, ABSENT, rule=rule))
+            jax.block_until_ready(
+                call(x, weights, ABSENT, ABSENT, ABSENT, rule=rule, head_axes=UNGROUPED)
+            )
 
 
 def test_no_frame_or_dilation_leaves_the_buffers():
@@ -68,8 +71,8 @@ def test_no_frame_or_dilation_leaves_the_buffers():
     seen = set()
     for attempt in range(60):
         frames = FRAMES.copy()
-        frames[:, 2] = rng.choice(extremes, (2, 3))
-        frames[1, attempt % 3] = rng.choice(extremes[2:7], 3)
+        frames[:, 2] = rng.choice(extremes, (2, 4))
+        frames[1, attempt % 3] = rng.choice(extremes[2:7], 4)
         reach = 2**31 - 1 if attempt % 4 < 2 else 1
         out, d_value = train(
             axis={

@@ -60,6 +60,7 @@ def load():
     kernels = _module("_cuda")
     for name, handler in {**kernels.targets, "planted": controls().planted}.items():
         jax.ffi.register_ffi_target(name, controls().on_host(handler), platform="cpu")
+        jax.ffi.register_ffi_target_as_batch_partitionable(name)
     return extension.Loaded(kernels, None, platform="cpu")
 
 

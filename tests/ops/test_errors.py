@@ -48,6 +48,7 @@ SHARED = [
     ({"dilation": (1, 2)}, ValueError, r"dilation must be one value or one for each.*\(1, 2\)"),
     ({"is_causal": 1}, TypeError, "is_causal must be True or False, got 1"),
     ({"return_lse": "yes"}, TypeError, "return_lse must be True or False"),
+    ({"axis_name": "x"}, ValueError, "axis_name='x' is not an axis of an enclosing jax.shard_map"),
     ({"backend": "gpu"}, ValueError, "backend must be 'cpu', 'cuda', 'xla' or None, got 'gpu'"),
 ]
 
@@ -77,6 +78,10 @@ NEIGHBORHOOD = [
     ({"kernel_size": (0,)}, ValueError, "kernel_size must be at least 1, got 0"),
     ({"kernel_size": (3, 3, 3)}, ValueError, "3 token axes"),
     ({"stride": 4}, ValueError, r"stride must not exceed kernel_size.*stride=4.*\(3,\)"),
+    ({"wrap": True, "stride": 2}, ValueError, "wrap needs stride 1.*stride=2"),
+    ({"wrap": True, "is_causal": True}, ValueError, "wrap needs.*no causality.*is_causal=True"),
+    ({"wrap": True, "dilation": 4}, ValueError, "wrap needs.*dilation = 12 .*axis 0 has 11"),
+    ({"wrap": 1}, TypeError, "wrap must be True or False, got 1"),
     ({"sizes": [5, 5]}, ValueError, r"sizes.*\(2, 1\), got \(2,\)"),
     ({"sizes": zeros(2, 1)}, TypeError, "sizes must hold integers"),
     (

@@ -72,6 +72,8 @@ def test_nan_in_the_padding_changes_nothing(real, want, exact_backend):
 @pytest.mark.parametrize(
     ("length", "options", "want"),
     [
+        (8, {"kernel_size": (3,), "wrap": True}, [8 / 3, 1, 2, 3, 4, 5, 6, 13 / 3]),
+        (5, {"kernel_size": (2,), "dilation": 2, "wrap": True}, [1.5, 2.5, 1, 2, 3]),
         (8, {"kernel_size": (3,), "token_mask": [POSITIONS != 3]}, [1, 1, 1.5, 0, 4.5, 5, 6, 6]),
         (8, {"kernel_size": (3,), "sizes": [[5]]}, [1, 1, 2, 3, 3, 0, 0, 0]),
         (8, {"kernel_size": (3,), "sizes": [[2**32 + 2]]}, [1, 1, 2, 3, 4, 5, 6, 6]),

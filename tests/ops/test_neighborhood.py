@@ -31,6 +31,18 @@ CASES = {
     "sizes out of range": neighborhood(
         (7, 9), (3, 3), batch=(3,), sizes=[[0, 5], [-(2**31), 4], [2**31 - 1, 12]]
     ),
+    "periodic": neighborhood((7, 12), (7, 4), dilation=(1, 3), wrap=True, bias=True),
+    "periodic along one axis": neighborhood(
+        (5, 19, 4),
+        (3, 5, 2),
+        wrap=(False, True, False),
+        stride=(2, 1, 1),
+        is_causal=(False, False, True),
+        sizes=[[5, 19, 4], [4, 11, 3]],
+        token_mask=0.8,
+        additional=3,
+        dropout_rate=0.3,
+    ),
     "holes": neighborhood((13, 11), (3, 3), token_mask=0.4),
     "additional keys": neighborhood((7, 9), (3, 3), additional=5, heads=4, kv_heads=2),
     "tile size - 1": neighborhood((3, 7), (3, 3), **TINY),
@@ -39,7 +51,7 @@ CASES = {
     "several blocks": neighborhood((37, 41), (7, 9), stride=(2, 3), bias=True, **TINY),
     "several blocks of video": neighborhood((9, 11, 13), (5, 3, 7), bias=True, **TINY),
     "no examples": neighborhood((3, 5), (3, 3), batch=(0,), bias=True),
-    "no rows": neighborhood((0, 5), (3, 3), bias=True, additional=2),
+    "no rows": neighborhood((0, 5), (3, 3), wrap=True, bias=True, additional=2),
 }
 
 

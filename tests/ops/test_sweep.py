@@ -90,13 +90,18 @@ def test_neighborhood(axes, random):
     grid = tuple(random.randint(1, {1: 400, 2: 25, 3: 9}[axes]) for _ in range(axes))
     kernel_size = tuple(random.randint(1, {1: 60, 2: 11, 3: 6}[axes]) for _ in grid)
     sizes = [[random.randint(0, n + 2) for n in grid] for _ in range(math.prod(options["batch"]))]
+    dilation = tuple(maybe(random, random.randint(2, 4)) or 1 for _ in grid)
+    fits = (k * d <= n for k, d, n in zip(kernel_size, dilation, grid, strict=True))
+    wrap = tuple(could and random.random() < 0.3 for could in fits)
+    strides = [maybe(random, random.randint(1, k)) or 1 for k in kernel_size]
     check_everywhere(
         cases.neighborhood,
         grid=grid,
         kernel_size=kernel_size,
-        stride=tuple(maybe(random, random.randint(1, k)) or 1 for k in kernel_size),
-        dilation=tuple(maybe(random, random.randint(2, 4)) or 1 for _ in grid),
-        is_causal=tuple(random.random() < 0.3 for _ in grid),
+        stride=tuple(1 if wraps else s for s, wraps in zip(strides, wrap, strict=True)),
+        dilation=dilation,
+        is_causal=tuple(random.random() < 0.3 and not wraps for wraps in wrap),
+        wrap=wrap,
         sizes=maybe(random, sizes),
         **options,
     )

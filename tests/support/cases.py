@@ -180,7 +180,8 @@ def neighborhood(
     if sizes is not None:
         sizes = data["sizes"] = np.asarray(sizes, np.int32).reshape(*batch, len(grid))
         at = np.moveaxis(np.indices(grid), 0, -1)
-        real = real & (at < sizes.reshape(*batch, *[1] * len(grid), len(grid))).all(-1)
+        inside = at < sizes.reshape(*batch, *[1] * len(grid), len(grid))
+        real = real & (inside | np.asarray(others.get("wrap", False))).all(-1)
     return _attention(
         "neighborhood_attention",
         draws,

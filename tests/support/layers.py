@@ -24,3 +24,16 @@ def assert_close(got, want):
     scale = max(np.abs(x).max() for x in want)
     for a, b in zip(got, want, strict=True):
         np.testing.assert_allclose(a, b, rtol=0, atol=1e-5 * scale, equal_nan=False, strict=True)
+
+
+def rotary(query, key, positions):
+    """A `qk_transform` in which every axis of `positions` matters."""
+    half = query.shape[-1] // 2
+    mixed = (positions * jnp.arange(1, positions.shape[-1] + 1)).sum(-1)
+    angles = mixed[..., None, None] * 0.5 ** jnp.arange(half)
+
+    def rotate(x):
+        a, b, cos, sin = x[..., :half], x[..., half:], jnp.cos(angles), jnp.sin(angles)
+        return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
+
+    return rotate(query), rotate(key)

@@ -1,7 +1,7 @@
 """One axis of a grid, cut into tiles. The terms are those of `common/window.h`."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
@@ -28,39 +28,48 @@ class Halo(NamedTuple):
     bias_index: Int32[Array, "tile halo"]
 
 
-@dataclass(frozen=True)
-class TiledAxis:
+class TiledAxis(NamedTuple):
     """Query `(piece * tile + offset) * groups + group` is in tile `piece * groups + group`."""
 
     rule: Axis
-    dilation: int
     queries: int
     keys: int
-    largest_tile: int
+    tile: int
+    tiles: int
+    halo_size: int
+    dilation: Any  # traced where it differs between heads, and then so is `groups`
+    groups: Any
 
-    @property
-    def groups(self) -> int:
-        return min(self.dilation, self.queries)
+    @classmethod
+    def of(
+        cls, rule: Axis, dilations: Sequence[int], queries: int, keys: int, largest_tile: int
+    ) -> Self:
+        """Tiles that suit each of `dilations`, set for the first."""
+        groups = [min(dilation, queries) for dilation in dilations]
+        tile = min(ceil_div(queries, g * ceil_div(queries, g * largest_tile)) for g in groups)
+        tiles = max(g * ceil_div(queries, g * tile) for g in groups)
+        halo_size = min(rule.span + tile + rule.stride - 2, ceil_div(keys, min(dilations)))
+        return cls(rule, queries, keys, tile, tiles, halo_size, dilations[0], groups[0])
+
+    def with_dilation(self, dilation: Array) -> Self:
+        return self._replace(dilation=dilation, groups=jnp.minimum(dilation, self.queries))
 
     @property
     def pieces(self) -> int:
-        return ceil_div(self.queries, self.groups * self.largest_tile)
+        return self.tiles // self.groups
 
-    @property
-    def tile(self) -> int:
-        return ceil_div(self.queries, self.groups * self.pieces)
+    def members(self) -> Int32[Array, "tiles tile"]:
+        """The query in each place of each tile. Those past the last are padding."""
+        piece, group = jnp.divmod(jnp.arange(self.tiles, dtype="int32")[:, None], self.groups)
+        return (piece * self.tile + jnp.arange(self.tile, dtype="int32")) * self.groups + group
 
-    @property
-    def tiles(self) -> int:
-        return self.pieces * self.groups
+    def places(self) -> Int32[Array, " queries"]:
+        """The inverse of `members`, flattened."""
+        rank, group = jnp.divmod(jnp.arange(self.queries, dtype="int32"), self.groups)
+        return (rank // self.tile * self.groups + group) * self.tile + rank % self.tile
 
-    @property
-    def halo_size(self) -> int:
-        widest = self.rule.span + self.tile + self.rule.stride - 2
-        return min(widest, ceil_div(self.keys, self.dilation))
-
-    def halo(self, index: Array, frame: Int32[Array, "3"]) -> Halo:
-        query_origin, key_origin, extent = frame
+    def halo(self, index: Array, frame: Int32[Array, "4"]) -> Halo:
+        query_origin, key_origin, extent, _ = frame
         first_rank, group = jnp.divmod(query_origin + index % self.groups, self.dilation)
         members = ceil_div(extent - group, self.dilation)
         ranks = first_rank + index // self.groups * self.tile + jnp.arange(self.tile, dtype="int32")

@@ -31,6 +31,12 @@ def _positions(grid: tuple[int, ...], origin: Array) -> Array:
     return jnp.indices(grid, jnp.int32).reshape(AXES, -1) + origin[:, None]
 
 
+def _tokens_at(positions: Array, period: Array) -> tuple[Array, ...]:
+    """By axis, as dropout counts them."""
+    period = period[:, None]
+    return tuple(jnp.where(period > 0, positions % jnp.maximum(period, 1), positions))
+
+
 def _vectors(x: Array, real: Array) -> Array:
     """`[tokens, heads, dim]`, with zeros for padding, since a weight of 0 would not hide a NaN.
 
@@ -54,7 +60,7 @@ def _additional_keys(vectors: Array, values: Array, data: LocalData) -> Keys:
 
 def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tuple[Array, Array]:
     query_grid, key_grid = inputs.query.shape[:AXES], inputs.key.shape[:AXES]
-    query_origin, key_origin, extent = data.frames.T
+    query_origin, key_origin, extent, period = data.frames.T
     query_at, key_at = _positions(query_grid, query_origin), _positions(key_grid, key_origin)
 
     real_keys = ((key_at >= 0) & (key_at < extent[:, None])).all(0)
@@ -67,7 +73,7 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tu
         real_keys,
         key_at[-1] if spec.axes[-1].causal else None,
         segments,
-        _codes(data, 1, tuple(key_at)),
+        _codes(data, 1, _tokens_at(key_at, period)),
     )
 
     # A query takes the masks and ids of the key at its position.
@@ -79,16 +85,14 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tu
         _vectors(inputs.query, real),
         query_at[-1],
         take(segments, own_key),
-        _codes(data, 0, tuple(query_at)),
+        _codes(data, 0, _tokens_at(query_at, period)),
     )
 
     window_keys = keys._replace(positions=None)
     if data.global_mask is not None:
         is_global_key = real_keys & data.global_mask.ravel()
         window_keys = window_keys._replace(real=real_keys & ~is_global_key)
-    partial = attend_in_windows(
-        queries, window_keys, inputs.bias, data.frames, spec, query_grid, key_grid
-    )
+    partial = attend_in_windows(queries, window_keys, inputs.bias, data, spec, query_grid, key_grid)
 
     if data.global_mask is not None:
         is_global = real & take(is_global_key, own_key)

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._backends.operands import AXES, LocalSpec
+from jax_attn._backends.operands import AXES, LocalData, LocalSpec
+from jax_attn._backends.sharding import repeat_heads
 from jax_attn._backends.xla.geometry import Halo, TiledAxis
 from jax_attn._backends.xla.loops import map_chunks
 from jax_attn._backends.xla.softmax import Keys, Partial, Queries, attend, take
@@ -19,12 +21,13 @@ Grid = tuple[int, ...]
 _TILE_ORDER = (0, 2, 3, 5, 6, 8, 1, 4, 7)
 
 
-def _tile_axes(spec: LocalSpec, dilation: Grid, queries: Grid, keys: Grid) -> list[TiledAxis]:
+def _tile_axes(spec: LocalSpec, queries: Grid, keys: Grid) -> list[TiledAxis]:
     """Tiles of about 64 queries make good matrix products and halos that waste little."""
-    long_axes = sum(size > step for size, step in zip(queries, dilation, strict=True))
+    dilations = list(zip(*spec.dilations, strict=True))
+    long_axes = sum(size > min(steps) for size, steps in zip(queries, dilations, strict=True))
     return [
-        TiledAxis(rule, d, q, k, {2: 8, 3: 4}.get(long_axes, min(max(rule.span // 4, 32), 128)))
-        for rule, d, q, k in zip(spec.axes, dilation, queries, keys, strict=True)
+        TiledAxis.of(rule, d, q, k, {2: 8, 3: 4}.get(long_axes, min(max(rule.span // 4, 32), 128)))
+        for rule, d, q, k in zip(spec.axes, dilations, queries, keys, strict=True)
     ]
 
 
@@ -63,7 +66,7 @@ def _tile_bias(table: Array, halos: Sequence[Halo]) -> Array:
 
 
 def _attend_tiles(
-    queries: Queries,
+    tiles: Queries,
     keys: Keys,
     bias: Array | None,
     frames: Array,
@@ -78,46 +81,62 @@ def _attend_tiles(
         tile_bias = None if bias is None else _tile_bias(bias, halos)
         return attend(tile, seen, spec.scoring, _tile_mask(halos), tile_bias)
 
-    tiles = jax.tree.map(lambda x: _to_tiles(x, axes), queries)
-    partials = map_chunks(
+    return map_chunks(
         lambda chunk: jax.vmap(attend_tile)(*chunk),
         (jnp.arange(len(tiles.vectors), dtype=jnp.int32), tiles),
-        scores_per_item=queries.vectors.shape[1] * math.prod(a.tile * a.halo_size for a in axes),
+        scores_per_item=tiles.vectors.shape[2] * math.prod(a.tile * a.halo_size for a in axes),
         shared=keys.vectors.size + keys.values.size,
     )
-    return jax.tree.map(lambda x: _from_tiles(x, axes), partials)
+
+
+def _attend_head_by_head(
+    queries: Queries,
+    keys: Keys,
+    bias: Array | None,
+    data: LocalData,
+    spec: LocalSpec,
+    axes: Sequence[TiledAxis],
+) -> Partial:
+    """For a sequence whose heads differ in dilation.
+
+    Each head gathers its own tiles. Sorting heads by dilation would move them between devices.
+    """
+
+    def one_head(queries: Queries, keys: Keys, bias: Array | None, dilation: Array) -> Partial:
+        line = axes[-1].with_dilation(dilation)
+        tiles = take(queries, line.members())
+        partials = _attend_tiles(tiles, keys, bias, data.frames, spec, [*axes[:-1], line])
+        return take(
+            jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:, 0], partials), line.places()
+        )
+
+    def apart(x: Any) -> Any:
+        return None if x is None else x[:, :, None]
+
+    heads = queries.vectors.shape[1]
+    vectors, values = (apart(repeat_heads(x, -2, heads)) for x in (keys.vectors, keys.values))
+    in_axes = (Queries(1, None, None, 1), Keys(1, 1, None, None, None, 1), 0, 0)  # type: ignore[arg-type]
+    return jax.vmap(one_head, in_axes, out_axes=1)(
+        queries._replace(vectors=apart(queries.vectors), codes=apart(queries.codes)),
+        keys._replace(vectors=vectors, values=values, codes=apart(keys.codes)),
+        None if bias is None else bias[:, None],
+        data.dilations[:, -1],
+    )
 
 
 def attend_in_windows(
     queries: Queries,
     keys: Keys,
     bias: Array | None,
-    frames: Array,
+    data: LocalData,
     spec: LocalSpec,
     query_grid: Grid,
     key_grid: Grid,
 ) -> Partial:
     """Tokens are in row-major order of their grids."""
-    tilings = {d: _tile_axes(spec, d, query_grid, key_grid) for d in spec.dilations}
-    if len(tilings) == 1:
-        return _attend_tiles(queries, keys, bias, frames, spec, *tilings.values())
-
-    # Dilation shapes the tiles, so the heads that share one run together.
-    sharing = queries.vectors.shape[1] // keys.vectors.shape[1]
-    parts: list[Partial] = []
-    order: list[int] = []
-    for dilation, axes in tilings.items():
-        heads = np.array([h for h, d in enumerate(spec.dilations) if d == dilation])
-        their_queries = queries._replace(
-            vectors=queries.vectors[:, heads],
-            codes=None if queries.codes is None else queries.codes[:, heads],
-        )
-        their_keys = keys._replace(
-            vectors=keys.vectors[:, heads // sharing],
-            values=keys.values[:, heads // sharing],
-            codes=None if keys.codes is None else keys.codes[:, heads],
-        )
-        their_bias = None if bias is None else bias[heads]
-        parts.append(_attend_tiles(their_queries, their_keys, their_bias, frames, spec, axes))
-        order.extend(heads)
-    return jax.tree.map(lambda *xs: jnp.concatenate(xs, 1)[:, np.argsort(order)], *parts)
+    axes = _tile_axes(spec, query_grid, key_grid)
+    if len(spec.dilations) > 1:
+        return _attend_head_by_head(queries, keys, bias, data, spec, axes)
+    tiles = jax.tree.map(lambda x: _to_tiles(x, axes), queries)
+    partials = _attend_tiles(tiles, keys, bias, data.frames, spec, axes)
+    return jax.tree.map(lambda x: _from_tiles(x, axes), partials)

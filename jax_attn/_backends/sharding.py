@@ -1,0 +1,133 @@
+"""Shardings that are part of an array's type: Explicit mesh axes, and those of `shard_map`."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_attn._backends.operands import NO_HEADS
+
+Tree = TypeVar("Tree")
+Names = tuple[Any, ...]  # the mesh axes that split one array axis
+
+
+def vary_alike(tree: Tree) -> Tree:
+    """Within `shard_map`, casts each array to vary over every mesh axis that any of them does."""
+
+    def varying(x: Array) -> frozenset[Any]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    everywhere = frozenset().union(*map(varying, jax.tree.leaves(tree)))
+
+    def cast(x: Array) -> Array:
+        missing = tuple(sorted(everywhere - varying(x), key=str))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, tree)
+
+
+def use_mesh_of(x: Array) -> contextlib.AbstractContextManager[Any]:
+    mesh = jax.typeof(x).sharding.mesh
+    return contextlib.nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh)
+
+
+def abstract_like(aval: Any, result: jax.ShapeDtypeStruct) -> Any:
+    """A result's abstract value, on the mesh of `aval` and varying as it does."""
+    whole = aval.sharding.update(spec=PartitionSpec())
+    return aval.update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=whole)
+
+
+def repeat_heads(x: Array, head_axis: int, parts: int) -> Array:
+    """Repeats shared heads until they divide into `parts`."""
+    copies = parts // math.gcd(x.shape[head_axis], parts)
+    if copies == 1:
+        return x
+    at = x.ndim + head_axis
+    shape = (*x.shape[: at + 1], copies, *x.shape[at + 1 :])
+    return jax.lax.collapse(jnp.broadcast_to(jnp.expand_dims(x, at + 1), shape), at, at + 2)
+
+
+def _names(x: Array) -> list[Names]:
+    entries = jax.typeof(x).sharding.spec
+    return [() if e is None else e if isinstance(e, tuple) else (e,) for e in entries]
+
+
+def _spec(names: Iterable[Names]) -> PartitionSpec:
+    return PartitionSpec(*(entry or None for entry in names))
+
+
+def dot_like_input(x: Array, kernel: Array, dimensions: Any, **options: Any) -> Array:
+    """`lax.dot_general` for an output projection, whose result is split as `x`'s tokens are.
+
+    Summed over heads that an Explicit axis splits, the result would otherwise have no one type.
+    """
+    names = _names(x)
+    (contracted, _), _ = dimensions
+    if options.get("out_sharding") is None and any(names[axis] for axis in contracted):
+        kept = (entry for axis, entry in enumerate(names) if axis not in contracted)
+        options["out_sharding"] = jax.typeof(x).sharding.update(spec=_spec(kept))
+    return jax.lax.dot_general(x, kernel, dimensions, **options)
+
+
+class Operands:
+    """The arrays of a call whose examples and heads are independent, and how they are split.
+
+    The first has heads and the whole batch. The others may be None, or have sizes of 1 in place of
+    the batch.
+    """
+
+    def __init__(self, arrays: Sequence[Any], head_axes: Sequence[int], batch_rank: int) -> None:
+        self._arrays, self._batch = arrays, arrays[0].shape[:batch_rank]
+        present = [(x, axis) for x, axis in zip(arrays, head_axes, strict=True) if x is not None]
+        meshes = (jax.typeof(x).sharding.mesh for x, _ in present)
+        self._mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+        # Results follow the first array, and the others where that leaves an axis whole.
+        taken = {name for names in _names(arrays[0]) for name in names}
+
+        def choose(own: Names, *others: Names) -> Names:
+            chosen = own or next((n for n in others if n and taken.isdisjoint(n)), ())
+            taken.update(chosen)
+            return chosen
+
+        self._examples = [choose(*(_names(x)[a] for x, _ in present)) for a in range(batch_rank)]
+        self._tokens = _names(arrays[0])[batch_rank : head_axes[0]]
+        self._heads = choose(*(_names(x)[axis] for x, axis in present if axis != NO_HEADS))
+
+    @property
+    def head_shards(self) -> int | None:
+        """Into how many parts the heads are split, unless XLA has a say in that."""
+        if self._mesh is None or self._mesh.auto_axes:
+            return None
+        return math.prod(self._mesh.shape[name] for name in self._heads)
+
+    def apply(
+        self, function: Callable[..., Sequence[Array]], results: Sequence[tuple[int, int]]
+    ) -> list[Array]:
+        """Calls `function` on arrays that all have the whole batch, and no Explicit axes.
+
+        `results` has each result's rank and head axis.
+        """
+
+        def broadcast(x: Array) -> Array:
+            return jnp.broadcast_to(x, self._batch + x.shape[len(self._batch) :])
+
+        def run(*arrays: Any) -> list[Array]:
+            # In this order, a parameter's gradient is summed on each device before between them.
+            return list(function(*jax.tree.map(broadcast, vary_alike(arrays))))
+
+        if self._mesh is None:
+            return run(*self._arrays)
+        # A shard_map would serve too, but JAX cannot differentiate one within the caller's own.
+        shardings = [NamedSharding(self._mesh, self._spec(*result)) for result in results]
+        axes = self._mesh.explicit_axes
+        return jax.sharding.auto_axes(run, axes=axes, out_sharding=shardings)(*self._arrays)
+
+    def _spec(self, rank: int, head_axis: int) -> PartitionSpec:
+        has_tokens = rank + head_axis > len(self._examples)
+        return _spec([*self._examples, *(self._tokens if has_tokens else []), self._heads])

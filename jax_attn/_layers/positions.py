@@ -1,0 +1,64 @@
+"""Where each token lies, and the user's transform of queries and keys that is told so."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int32
+
+from jax_attn._ops import checks
+from jax_attn._ops.checks import Shape
+from jax_attn._ops.halos import Ring
+
+QkTransform = Callable[[Array, Array, Array], tuple[Array, Array]]
+
+
+def check_transform(transform: Any) -> QkTransform | None:
+    if transform is not None and (not callable(transform) or isinstance(transform, type)):
+        raise TypeError(
+            "qk_transform must be a function or a Module instance that maps (query, key, "
+            f"positions) to (query, key), got {transform!r:.60}."
+        )
+    return transform
+
+
+def grid_positions(tokens: Shape, ring: Ring) -> Int32[Array, "*tokens axes"]:
+    """Indices in the whole grid, of which `tokens` is this device's slice."""
+    first, *others = jnp.indices(tokens, jnp.int32)
+    return jnp.stack([first + ring.origin(tokens[0]), *others], axis=-1)
+
+
+def choose_positions(
+    given: Any, default: Array, tokens: Shape, transform: QkTransform | None
+) -> Int32[Array, "*batch_and_tokens axes"]:
+    """`tokens` includes the batch axes, to which `default` broadcasts."""
+    shape = (*tokens, default.shape[-1])
+    if given is None:
+        return jnp.broadcast_to(default, shape)
+    if transform is None:
+        raise ValueError("positions is read by qk_transform alone, and this layer has none.")
+    positions = checks.integers("positions", given)
+    if isinstance(positions, np.ndarray) and np.any(positions.astype(np.int32) != positions):
+        raise ValueError(f"positions must fit int32, got up to {np.abs(positions).max()}.")
+    layout = "[*batch, *tokens, token axes]"
+    return checks.shaped("positions", jnp.asarray(positions.astype(np.int32)), shape, layout)
+
+
+def apply_transform(
+    transform: QkTransform, query: Array, key: Array, positions: Array, real: Array | None
+) -> tuple[Array, Array]:
+    """The results are cast back, since float32 angles and scales would widen 16-bit vectors."""
+    if real is not None:
+        # Normalising the zeros of padding would put NaN into the parameters' gradients.
+        query, key = (jnp.where(real[..., None, None], x, 1) for x in (query, key))
+    results = transform(query, key, positions)
+    if not isinstance(results, tuple | list) or len(results) != 2:
+        raise TypeError(f"qk_transform must return (query, key), got {results!r:.60}.")
+
+    def checked(role: str, result: Any, like: Array) -> Array:
+        name = f"the {role} from qk_transform"
+        result = checks.shaped(name, checks.floats(name, result), like.shape, f"{role}.shape")
+        return result.astype(like.dtype)
+
+    return checked("query", results[0], query), checked("key", results[1], key)

@@ -1,0 +1,177 @@
+"""Causal windowed attention on a rolling cache."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int32
+
+from jax_attn._backends import sharding
+from jax_attn._backends.operands import NO_HEADS, UNBOUNDED, Frame
+from jax_attn._ops.attention import Attention, check_attention, run_local_attention
+from jax_attn._ops.checks import Shape
+from jax_attn._ops.windowed import OPERATION, WindowPattern
+
+
+class Cache(NamedTuple):
+    """An example's `p`-th real token is in slot `p % slots`. Users store this."""
+
+    cached_key: Float[Array, "*batch slots kv_heads head_dim"]
+    cached_value: Float[Array, "*batch slots kv_heads head_dim"]
+    cache_index: Int32[Array, "*batch"]  # the real tokens so far
+
+    def positions(self, length: int, token_mask: Array | None) -> Int32[Array, "*batch length"]:
+        """Of the next tokens. Padding takes that of the real token after it."""
+        if token_mask is None:
+            return self.cache_index[..., None] + jnp.arange(length, dtype=jnp.int32)
+        return self.cache_index[..., None] + token_mask.cumsum(-1, jnp.int32) - token_mask
+
+
+def _slots(pattern: WindowPattern) -> int | None:
+    """None where the window has no bound."""
+    if not pattern.is_causal and pattern.right != 0:
+        raise ValueError(
+            f"decoding needs a causal layer, got window={(pattern.left, pattern.right)} and "
+            "is_causal=False. Build it with is_causal=True."
+        )
+    slots = pattern.halo().before + 1
+    return slots if slots < UNBOUNDED else None
+
+
+def empty_cache(pattern: WindowPattern, tokens: Shape, head: Shape, dtype: DTypeLike) -> Cache:
+    """For keys of `[*tokens, *head]`. Their length matters only to a window without a bound."""
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"a cache's dtype must be a floating type, got {jnp.dtype(dtype)}.")
+    *batch, length = tokens
+    shape = (*batch, _slots(pattern) or max(length, 1), *head)
+    return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros(batch, jnp.int32))
+
+
+def check_cache(cache: Cache, pattern: WindowPattern, batch: Shape, head: Shape) -> None:
+    stored = cache.cached_key.shape
+    shape = (*batch, _slots(pattern) or stored[-3], *head)
+    if (stored, cache.cached_value.shape, cache.cache_index.shape) != (shape, shape, batch):
+        raise ValueError(
+            f"this call needs a cache of [*batch, slots, kv_heads, head_dim] = {shape}, and the "
+            f"layer holds one of {stored}. Initialise the cache for this batch."
+        )
+
+
+def decode(
+    cache: Cache,
+    query: Any,
+    key: Any,
+    value: Any,
+    pattern: WindowPattern,
+    backend: str | None,
+    **common: Any,
+) -> tuple[Array, Cache]:
+    """Appends each example's real tokens to a checked cache, and gives their attention."""
+    call = check_attention(query, key, value, 1, **common)
+    out, advanced = _decode(cache, call, pattern, backend)
+    if _slots(pattern) is not None:
+        return out, advanced
+
+    slots = cache.cached_key.shape[-3]
+    if not isinstance(out, jax.core.Tracer) and (advanced.cache_index > slots).any():
+        raise ValueError(
+            f"the cache of a window without a bound is full at {slots} tokens, and this call "
+            f"makes {advanced.cache_index.max()}. Initialise the cache for a greater length."
+        )
+    # Under jit nothing can be raised, and a token that has lost its start must not look right.
+    fits = cache.positions(call.queries[0], call.token_mask) < slots
+    return jnp.where(fits[..., None, None], out, jnp.nan), advanced
+
+
+def _by_example(function: Callable[..., Array], vectors: list[Array], *indices: Array) -> Array:
+    """Maps a function from one example's `[tokens, heads, dim]` arrays to another such."""
+    rank = vectors[0].ndim
+    for _ in range(rank - 3):
+        function = jax.vmap(function)
+    head_axes = [-2] * len(vectors) + [NO_HEADS] * len(indices)
+    operands = sharding.Operands([*vectors, *indices], head_axes, batch_rank=rank - 3)
+    return operands.apply(lambda *arrays: [function(*arrays)], [(rank, -2)])[0]
+
+
+def _take(x: Array, tokens: Array) -> Array:
+    return _by_example(lambda x, tokens: x[tokens], [x], tokens)
+
+
+@functools.partial(jax.jit, static_argnames=("pattern", "backend"))
+def _decode(
+    cache: Cache, call: Attention, pattern: WindowPattern, backend: str | None
+) -> tuple[Array, Cache]:
+    length, real = call.queries[0], call.token_mask
+    counts = jnp.full(call.batch, length, jnp.int32) if real is None else real.sum(-1, jnp.int32)
+    order_matters = (
+        call.relative_bias is not None or call.dropout_rng is not None or max(pattern.dilations) > 1
+    )
+    if length == 1 and not order_matters:
+        return _decode_in_place(cache, call, counts, backend)
+    if real is None or length <= 1:
+        return _decode_in_order(cache, call, counts, pattern, backend)
+
+    # Windows count real tokens alone, so those move to the front.
+    order = jnp.argsort(~real, stable=True)
+    query, key, value = (_take(x, order) for x in (call.query, call.key, call.value))
+    call = dataclasses.replace(call, query=query, key=key, value=value)
+    out, cache = _decode_in_order(cache, call, counts, pattern, backend)
+    return _take(out, jnp.argsort(order)), cache
+
+
+def _attend(
+    call: Attention,
+    keys: list[Array],
+    pattern: WindowPattern,
+    frame: Frame,
+    backend: str | None,
+) -> Any:
+    key, value = (x.astype(call.query.dtype) for x in keys)
+    call = dataclasses.replace(call, key=key, value=value, token_mask=None)
+    dilations = [[dilation] for dilation in pattern.dilations]
+    return run_local_attention(OPERATION, call, [pattern.rule()], [frame], dilations, backend)
+
+
+def _decode_in_place(
+    cache: Cache, call: Attention, counts: Array, backend: str | None
+) -> tuple[Array, Cache]:
+    """One token sees every filled slot, so the cache is read as it lies, and never copied."""
+    slots = cache.cached_key.shape[-3]
+
+    def write(cached: Array, new: Array, slot: Array) -> Array:
+        return cached.at[slot].set(new[0].astype(cached.dtype), mode="drop")
+
+    slot = jnp.where(counts > 0, cache.cache_index % slots, slots)
+    keys = [
+        _by_example(write, [cached, new], slot)
+        for cached, new in zip(cache[:2], (call.key, call.value), strict=True)
+    ]
+    index = cache.cache_index + counts
+    everything = WindowPattern(None, None, (1,) * call.heads, is_causal=False)
+    frame = Frame(0, 0, counts * jnp.minimum(index, slots))
+    return _attend(call, keys, everything, frame, backend), Cache(keys[0], keys[1], index)
+
+
+def _decode_in_order(
+    cache: Cache, call: Attention, counts: Array, pattern: WindowPattern, backend: str | None
+) -> tuple[Array, Cache]:
+    """Lines up the cache, oldest first, and the new tokens, of which `counts` are real."""
+    slots, start = cache.cached_key.shape[-3], cache.cache_index
+    end = start + counts
+
+    def line_up(cached: Array, new: Array, start: Array) -> Array:
+        oldest_first = (start + jnp.arange(slots, dtype=jnp.int32)) % slots
+        return jnp.concatenate([cached[oldest_first], new.astype(cached.dtype)])
+
+    keys = [
+        _by_example(line_up, [cached, new], start)
+        for cached, new in zip(cache[:2], (call.key, call.value), strict=True)
+    ]
+    # Slots that were never filled lie before the grid's start, and padding lies past its end.
+    out = _attend(call, keys, pattern, Frame(start, start - slots, end), backend)
+    newest = counts[..., None] + (jnp.arange(slots, dtype=jnp.int32) - end[..., None]) % slots
+    return out, Cache(_take(keys[0], newest), _take(keys[1], newest), end)

@@ -1,0 +1,226 @@
+"""Decoding equals the full pass, far beyond the window."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jax_attn
+from jax_attn import SelfReferentialAttention, WindowedAttention
+from tests import emulator
+from tests.support.layers import assert_close, normal, randomize, rotary
+
+X = normal(3, 40, 8)
+LAYERS = {
+    "plain": {"window": 4, "is_causal": True},
+    "own token alone": {"window": (0, 0)},
+    "rotary and grouped": {"window": (5, 0), "num_kv_heads": 1, "qk_transform": rotary},
+    "dilated with a bias": {
+        "window": 3,
+        "is_causal": True,
+        "dilation": (1, 2),
+        "use_relative_bias": True,
+        "softcap": 2.0,
+    },
+    "no bound": {"window": None, "is_causal": True},
+}
+
+
+def make(name="plain", **options):
+    return randomize(WindowedAttention(2, 8, **LAYERS[name], **options, rngs=nnx.Rngs(0)))
+
+
+def decoder(traces=None):
+    @nnx.jit
+    def step(layer, x, **arguments):
+        if traces is not None:
+            traces.append(x.shape[1])
+        return layer(x, decode=True, **arguments)
+
+    return step
+
+
+def in_pieces(step, x, lengths):
+    """`step` takes a slice of the token axis."""
+    ends = np.cumsum(lengths)
+    assert ends[-1] == x.shape[1]
+    return np.concatenate([step(np.s_[:, e - n : e]) for n, e in zip(lengths, ends, strict=True)], 1)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_ragged_prompts_then_tokens(name, backend_name):
+    layer, traces = make(name, backend=backend_name), []
+    real = np.ones((3, 40), bool)
+    real[0, 2:9] = real[1, :4] = real[2, 3:30:4] = real[1, 33:] = False  # right, left and holes
+    x = np.where(real[..., None], X, np.float32("nan"))
+
+    layer.init_cache(x.shape)
+    step = decoder(traces)
+    got = in_pieces(lambda at: step(layer, x[at], token_mask=real[at]), x, [9, *[1] * 20, 9, 1, 1])
+    assert traces == [9, 1]
+    np.testing.assert_array_equal(layer.cache_index[...], real.sum(-1))
+
+    # A causal layer's outputs do not depend on what follows the real tokens.
+    order = np.argsort(~real, axis=-1, stable=True)[..., None]
+    full = layer(np.take_along_axis(X, order, axis=1))
+    assert_close(got, np.take_along_axis(np.asarray(full), order.argsort(1), 1) * real[..., None])
+
+
+@pytest.mark.parametrize("name", ["rotary and grouped", "dilated with a bias"])
+def test_on_cuda(name):
+    layer, x, step = make(name, backend="cuda"), X[:, :20], decoder()
+    layer.init_cache(x.shape)
+    with emulator.chip(), jax.default_matmul_precision("highest"):
+        got = in_pieces(lambda at: step(layer, x[at]), x, [3, *[1] * 17])
+    assert_close(got, make(name)(x))
+
+
+def test_context_and_dropout_are_those_of_the_full_pass():
+    layer, step = make(dropout_rate=0.3, deterministic=False), decoder()
+    context = {"context": normal(3, 4, 8), "context_mask": normal(3, 4) > 0}
+    layer.init_cache(X.shape)
+    got = in_pieces(
+        lambda at: step(layer, X[at], **context, rngs=nnx.Rngs(dropout=1)), X, [1] * 40
+    )
+    assert_close(got, layer(X, **context, rngs=nnx.Rngs(dropout=1)))
+
+
+@pytest.mark.parametrize(("name", "slots"), [("plain", 5), ("dilated with a bias", 7)])
+def test_the_stored_cache(name, slots):
+    layer = make(name, decode=True)
+    layer.init_cache((3, 1, 8))
+    layer(X[:, :12])
+    stored = nnx.to_pure_dict(nnx.state(layer, nnx.Cache))
+    assert stored.keys() == {"cached_key", "cached_value", "cache_index"}
+    np.testing.assert_array_equal(stored["cache_index"], np.int32([12] * 3), strict=True)
+    held = np.arange(12 - slots, 12)
+    for role in ("key", "value"):
+        want = getattr(layer, role)(X[:, held[np.argsort(held % slots)]])
+        assert_close(stored[f"cached_{role}"], want)
+
+
+def test_a_token_is_written_in_place():
+    layer = WindowedAttention(2, 8, window=(4095, 0), decode=True, rngs=nnx.Rngs(0))
+    layer.init_cache((3, 1, 8))
+    graph, cache, others = nnx.split(layer, nnx.Cache, ...)
+
+    def step(cache, x):
+        layer = nnx.merge(graph, cache, others)
+        return layer(x), nnx.state(layer, nnx.Cache)
+
+    memory = jax.jit(step, donate_argnums=0).lower(cache, X[:, :1]).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < layer.cached_key[...].nbytes / 10
+
+
+def test_in_a_scan_without_a_batch_axis():
+    layer = make("rotary and grouped")
+    want = layer(X[0])
+    layer.init_cache((1, 8))
+    scan = nnx.scan(lambda layer, x: (layer, layer(x[None], decode=True)[0]))
+    assert_close(scan(layer, X[0])[1], want)
+
+
+def test_a_view_decodes_and_leaves_the_layer_alone():
+    layer = make()
+    view = nnx.view(layer, decode=True, batch_size=3, max_length=40)
+    assert_close(in_pieces(lambda at: view(X[at]), X, [20, 20]), layer(X))
+    assert layer.cached_key is None
+    with pytest.raises(TypeError, match="batch_size and max_length must be given together"):
+        nnx.view(layer, batch_size=3)
+
+
+def test_the_cache_has_a_dtype_of_its_own():
+    narrow = make(dtype=jnp.bfloat16)
+    narrow.init_cache(X.shape)
+    assert narrow.cached_key.dtype == jnp.bfloat16
+
+    layer, step = make(), decoder()
+    layer.init_cache(X.shape, jnp.bfloat16)
+    whole = step(layer, X)
+    layer.init_cache(X.shape, jnp.bfloat16)
+    assert_close(in_pieces(lambda at: step(layer, X[at]), X, [1] * 40), whole)
+    assert (whole.dtype, layer.cached_value.dtype) == (jnp.float32, jnp.bfloat16)
+
+
+def test_a_window_without_a_bound_never_forgets_silently():
+    layer = make("no bound")
+    layer.init_cache((3, 6, 8))
+    with pytest.raises(ValueError, match="full at 6 tokens, and this call makes 8"):
+        layer(X[:, :8], decode=True)
+    out = decoder()(layer, X[:, :8])
+    assert_close(out[:, :6], layer(X[:, :6]))
+    assert np.isnan(out[:, 6:]).all()
+
+
+def test_linen_decodes_as_nnx_does():
+    options = LAYERS["rotary and grouped"]
+    layer, twin = make("rotary and grouped"), jax_attn.linen.WindowedAttention(2, **options)
+    twin = twin.clone(decode=True)
+    variables = twin.init(jax.random.key(0), X[:, :1])
+    variables["params"] = nnx.to_pure_dict(nnx.state(layer, nnx.Param))
+    layer.init_cache(X.shape)
+    jax.tree.map(
+        lambda a, b: np.testing.assert_array_equal(a, b, strict=True),
+        variables["cache"],
+        nnx.to_pure_dict(nnx.state(layer, nnx.Cache)),
+    )
+    apply = jax.jit(lambda variables, x: twin.apply(variables, x, mutable="cache"))
+
+    def step(at):
+        out, changed = apply(variables, X[at])
+        variables.update(changed)
+        return out
+
+    assert_close(in_pieces(step, X, [7, *[1] * 33]), layer(X))
+    with pytest.raises(nn.module.errors.ModifyScopeVariableError):
+        twin.apply(variables, X)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"global_mask": np.zeros((3, 40), bool)}, "global_mask cannot be used with decode=True"),
+        ({"segment_ids": np.zeros((3, 40), int)}, "segment_ids cannot be used with decode=True"),
+        ({"axis_name": "tokens"}, "axis_name cannot be used with decode=True"),
+        ({"x": X[:2]}, r"needs a cache of.*\(2, 5, 2, 4\).*holds one of \(3, 5, 2, 4\)"),
+        ({"decode": 1}, "decode must be True or False"),
+    ],
+)
+def test_bad_calls_leave_the_cache_as_it_was(arguments, message):
+    layer = make(decode=True)
+    layer.init_cache(X.shape)
+    with pytest.raises((ValueError, TypeError), match=message):
+        layer(**{"x": X, **arguments})
+    assert not layer.cache_index[...].any()
+
+
+def test_bad_caches():
+    with pytest.raises(ValueError, match=r"needs a cache. Call init_cache"):
+        make()(X, decode=True)
+    with pytest.raises(ValueError, match=r"input_shape must be.*in_features=8\], got \(3, 40\)"):
+        make().init_cache((3, 40))
+    with pytest.raises(TypeError, match="must be a floating type, got int8"):
+        make().init_cache(X.shape, jnp.int8)
+    with pytest.raises(ValueError, match=r"decoding needs a causal layer.*is_causal=True"):
+        WindowedAttention(2, 8, window=3, rngs=nnx.Rngs(0)).init_cache(X.shape)
+
+
+def test_the_self_referential_layer_streams_without_recompiling(backend_name):
+    layer = SelfReferentialAttention(2, 8, input_softmax=True, backend=backend_name, rngs=nnx.Rngs(0))
+    real, traces = normal(3, 40) > -1, []
+    _, state = layer(X[:, :0], return_state=True)
+
+    @nnx.jit
+    def advance(layer, x, real, state):
+        traces.append(x.shape[1])
+        return layer(x, token_mask=real, state=state, return_state=True)
+
+    def step(at):
+        nonlocal state
+        out, state = advance(layer, X[at], real[at], state)
+        return out
+
+    assert_close(in_pieces(step, X, [9, *[1] * 31]), layer(X, token_mask=real))
+    assert traces == [9, 1]

@@ -1,0 +1,58 @@
+"""Meshes of the four host devices, and the traffic between them in a compiled program."""
+
+import math
+import re
+from typing import NamedTuple
+
+import jax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import tests.support.backends  # noqa: F401 (sets the number of devices)
+
+
+def make_mesh(kind="Explicit", **sizes):
+    kinds = kind if isinstance(kind, tuple) else (kind,) * len(sizes)
+    types = tuple(AxisType[kind] for kind in kinds)
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=jax.devices("cpu"))
+
+
+def place(tree, mesh, specs):
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    return jax.device_put(tree, shardings)
+
+
+def argument_specs(case, batch=None, tokens=None, heads=None, kv_heads=None):
+    """For a case with one batch axis. `tokens` splits the first token axis."""
+    gap = [None] * (case.cotangents[0].ndim - 4)
+    by_token = P(batch, tokens)
+    queries, keys = (P(batch, tokens, *gap, names) for names in (heads, kv_heads))
+    specs = {
+        **dict.fromkeys(["query", "x"], queries),
+        **dict.fromkeys(["key", "value"], keys),
+        "global_qkv": (queries, keys, keys),
+        **dict.fromkeys(["additional_keys", "additional_values"], P(batch, None, kv_heads)),
+        **dict.fromkeys(["relative_bias", "weights"], P(heads)),
+        "state": P(batch, heads),
+        **dict.fromkeys(["token_mask", "segment_ids", "global_mask", "reset"], by_token),
+        **dict.fromkeys(["additional_mask", "sizes", "query_offset"], P(batch)),
+        "dropout_rng": P(),
+    }
+    inputs, data = ({name: specs[name] for name in arrays} for arrays in (case.inputs, case.data))
+    return inputs, data, (queries, specs["state"] if "x" in inputs else queries)
+
+
+class Collective(NamedTuple):
+    kind: str
+    dtype: str
+    size: int  # of the result on one device
+
+
+def collectives(compiled):
+    """One for each array that is sent."""
+    kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
+    return [
+        Collective(kind, dtype, math.prod(int(n) for n in dims.split(",") if n))
+        for types, kind in re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", compiled.as_text())
+        for dtype, dims in re.findall(r"(\w+)\[([\d,]*)\]", types)
+    ]
