@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+TOPICS = ["operations", "layers", "transformations", "devices"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operations.md", "docs/layers.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{topic}.md" for topic in TOPICS)])
 def test_examples_run(page):
     blocks = re.findall(
         r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL

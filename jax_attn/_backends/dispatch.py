@@ -21,6 +21,18 @@ from jax_attn._backends.selection import Request
 Outputs = tuple[Array, Array]
 
 
+def _over_batch(inputs: Any, data: Any) -> Any:
+    batch = inputs.batch
+    return jax.tree.map(
+        lambda x: jnp.broadcast_to(x, batch + x.shape[len(batch) :]), (inputs, data)
+    )
+
+
+def _sum_like(gradient: Array, x: Array) -> Array:
+    shared = [axis for axis, size in enumerate(x.shape) if size != gradient.shape[axis]]
+    return gradient.sum(shared, keepdims=True) if shared else gradient
+
+
 class Kernel:
     """`kernel(inputs, data, spec, operation, backend)` gives two differentiable arrays.
 
@@ -53,7 +65,8 @@ class Kernel:
         )
 
         def primal(inputs: Any, data: Any, spec: Hashable, request: Request) -> Outputs:
-            first, second = self._forward(inputs, data, spec=spec, request=request, traced=False)
+            forward = functools.partial(self._forward, request=request, traced=False)
+            first, second = self._run(forward, inputs, data, spec, traced=False)
             return first, second
 
         self._differentiable = jax.custom_vjp(primal, nondiff_argnums=(2, 3))
@@ -62,40 +75,53 @@ class Kernel:
     def __call__(
         self, inputs: Any, data: Any, spec: Hashable, operation: str, backend: str | None
     ) -> Outputs:
-        if backend is not None and backend != "xla":
-            selection.require(backend, inputs[0].dtype)
-        axes = self._head_axes
-        operands = sharding.Operands([*inputs, *data], axes.inputs + axes.data, len(inputs.batch))
-        request = Request(operation, backend, matmul_precision(), operands.head_shards)
-
-        def run(*arrays: Array | None) -> Outputs:
-            count = len(inputs)
-            return self._run(inputs._make(arrays[:count]), data._make(arrays[count:]), spec, request)
-
-        ranks = [result.ndim for result in self._result_types(inputs, spec, traced=False)]
-        first, second = operands.apply(run, list(zip(ranks, axes.results, strict=False)))
-        return first, second
-
-    def _run(self, inputs: Any, data: Any, spec: Hashable, request: Request) -> Outputs:
-        has_kernels = selection.has_kernels_for(inputs[0].dtype)
-        if request.backend == "xla" or not has_kernels:
-            return checkpoint_name(self._portable(inputs, data, spec), request.operation)
+        inputs, data = sharding.vary_alike((inputs, data))
+        dtype, split = inputs[0].dtype, self._split(inputs, data)
+        if backend == "xla" or (backend is None and not selection.has_kernels_for(dtype)):
+            run: Any = functools.partial(self._run, self._portable, spec=spec, traced=False)
+            if split.mesh.manual_axes and split.mesh.explicit_axes:
+                # A shard_map would gather whatever is saved while the Explicit axes are hidden.
+                run = jax.checkpoint(run)
+            first, second = checkpoint_name(run(inputs, data), operation)
+            return first, second
+        if backend is not None:
+            selection.require(backend, dtype)
+        request = Request(operation, backend, matmul_precision(), split.head_shards)
         return self._differentiable(inputs, data, spec, request)
+
+    def _split(self, inputs: Any, data: Any) -> sharding.Split:
+        head_axes = self._head_axes.inputs + self._head_axes.data
+        return sharding.Split([*inputs, *data], head_axes, len(inputs.batch))
+
+    def _run(
+        self, forward: Implementation, inputs: Any, data: Any, spec: Hashable, traced: bool
+    ) -> list[Array]:
+        def run(inputs: Any, data: Any) -> list[Array]:
+            return list(forward(*_over_batch(inputs, data), spec=spec))
+
+        split, types = self._split(inputs, data), self._result_types(inputs, spec, traced)
+        specs = list(map(split.spec, [t.ndim for t in types], self._head_axes.results))
+        return split.hide(run, specs)(inputs, data)
 
     def _forward_rule(
         self, inputs: Any, data: Any, spec: Hashable, request: Request
     ) -> tuple[Outputs, Any]:
-        saved = self._forward(inputs, data, spec=spec, request=request, traced=True)
-        saved = checkpoint_name(saved, request.operation)
+        forward = functools.partial(self._forward, request=request, traced=True)
+        saved = checkpoint_name(self._run(forward, inputs, data, spec, True), request.operation)
         return (saved[0], saved[1]), (inputs, data, saved)
 
     def _backward_rule(
         self, spec: Hashable, request: Request, residuals: Any, cotangents: Outputs
     ) -> tuple[Any, None]:
-        # JAX calls this rule outside the `auto_axes` that the forward pass ran in.
-        with sharding.use_mesh_of(residuals[0][0]):
-            gradients = self._backward(*residuals, cotangents, spec=spec, request=request)
-        return jax.tree.unflatten(jax.tree.structure(residuals[0]), gradients), None
+        def run(inputs: Any, data: Any, *others: Any) -> Any:
+            each = self._backward(*_over_batch(inputs, data), *others, spec=spec, request=request)
+            return jax.tree.map(
+                _sum_like, jax.tree.unflatten(jax.tree.structure(inputs), each), inputs
+            )
+
+        inputs, data, _ = residuals
+        specs = jax.tree.map(lambda x: jax.typeof(x).to_ct_aval().sharding.spec, inputs)
+        return self._split(inputs, data).hide(run, specs)(*residuals, cotangents), None
 
     def _portable_forward(
         self, inputs: Any, data: Any, *, spec: Hashable, traced: bool

@@ -47,14 +47,20 @@ def _shard_counts(context: mlir.LoweringRuleContext) -> set[int]:
     return set(map(math.prod, itertools.product(*[(1, size) for size in sizes])))
 
 
-def plan(context: mlir.LoweringRuleContext, inputs: LocalInputs | RecurrenceInputs, head_shards: int | None) -> Partition:
+def plan(
+    context: mlir.LoweringRuleContext,
+    inputs: LocalInputs | RecurrenceInputs,
+    head_shards: int | None,
+) -> Partition:
     """The fewest groups that suit every way in which the heads could be split."""
     counts = _shard_counts(context)
     sizes = [size for x in jax.tree.leaves(context.avals_in) for size in x.shape]
     is_symbolic = any(map(jax.export.is_symbolic_dim, sizes))
     if counts == {1} or is_symbolic or inputs[0].size == 0:
         return Partition(inputs.batch, None)
-    groups = head_shards or math.lcm(*(count for count in counts if inputs[0].shape[-2] % count == 0))
+    groups = head_shards or math.lcm(
+        *(count for count in counts if inputs[0].shape[-2] % count == 0)
+    )
     if isinstance(inputs, LocalInputs) and inputs.key.size > inputs.query.size:
         # When decoding, gathering the queries costs less than repeating the keys.
         groups = math.gcd(groups, inputs.key.shape[-2])

@@ -1,6 +1,5 @@
 """Shardings that are part of an array's type: Explicit mesh axes, and those of `shard_map`."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -29,11 +28,6 @@ def vary_alike(tree: Tree) -> Tree:
         return jax.lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(cast, tree)
-
-
-def use_mesh_of(x: Array) -> contextlib.AbstractContextManager[Any]:
-    mesh = jax.typeof(x).sharding.mesh
-    return contextlib.nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh)
 
 
 def abstract_like(aval: Any, result: jax.ShapeDtypeStruct) -> Any:
@@ -74,18 +68,16 @@ def dot_like_input(x: Array, kernel: Array, dimensions: Any, **options: Any) -> 
     return jax.lax.dot_general(x, kernel, dimensions, **options)
 
 
-class Operands:
-    """The arrays of a call whose examples and heads are independent, and how they are split.
+class Split:
+    """How Explicit axes split a call whose examples and heads are independent.
 
-    The first has heads and the whole batch. The others may be None, or have sizes of 1 in place of
-    the batch.
+    The first of `arrays` has heads and the whole batch. The others may be None.
     """
 
     def __init__(self, arrays: Sequence[Any], head_axes: Sequence[int], batch_rank: int) -> None:
-        self._arrays, self._batch = arrays, arrays[0].shape[:batch_rank]
         present = [(x, axis) for x, axis in zip(arrays, head_axes, strict=True) if x is not None]
-        meshes = (jax.typeof(x).sharding.mesh for x, _ in present)
-        self._mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+        meshes = [jax.typeof(x).sharding.mesh for x, _ in present]
+        self.mesh = next((mesh for mesh in meshes if mesh.explicit_axes), meshes[0])
 
         # Results follow the first array, and the others where that leaves an axis whole.
         taken = {name for names in _names(arrays[0]) for name in names}
@@ -102,32 +94,23 @@ class Operands:
     @property
     def head_shards(self) -> int | None:
         """Into how many parts the heads are split, unless XLA has a say in that."""
-        if self._mesh is None or self._mesh.auto_axes:
+        if not self.mesh.explicit_axes or self.mesh.auto_axes:
             return None
-        return math.prod(self._mesh.shape[name] for name in self._heads)
+        return math.prod(self.mesh.shape[name] for name in self._heads)
 
-    def apply(
-        self, function: Callable[..., Sequence[Array]], results: Sequence[tuple[int, int]]
-    ) -> list[Array]:
-        """Calls `function` on arrays that all have the whole batch, and no Explicit axes.
-
-        `results` has each result's rank and head axis.
-        """
-
-        def broadcast(x: Array) -> Array:
-            return jnp.broadcast_to(x, self._batch + x.shape[len(self._batch) :])
-
-        def run(*arrays: Any) -> list[Array]:
-            # In this order, a parameter's gradient is summed on each device before between them.
-            return list(function(*jax.tree.map(broadcast, vary_alike(arrays))))
-
-        if self._mesh is None:
-            return run(*self._arrays)
-        # A shard_map would serve too, but JAX cannot differentiate one within the caller's own.
-        shardings = [NamedSharding(self._mesh, self._spec(*result)) for result in results]
-        axes = self._mesh.explicit_axes
-        return jax.sharding.auto_axes(run, axes=axes, out_sharding=shardings)(*self._arrays)
-
-    def _spec(self, rank: int, head_axis: int) -> PartitionSpec:
+    def spec(self, rank: int, head_axis: int) -> PartitionSpec:
+        """For a result with the batch axes, the first array's tokens or none, and then heads."""
         has_tokens = rank + head_axis > len(self._examples)
         return _spec([*self._examples, *(self._tokens if has_tokens else []), self._heads])
+
+    def hide(self, function: Callable[..., Any], specs: Any) -> Callable[..., Any]:
+        """`function` sees no Explicit axes, and its results take `specs`.
+
+        A `shard_map` would serve too, but JAX cannot map one over an axis that is split.
+        """
+        if not self.mesh.explicit_axes:
+            return function
+        shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
+        return jax.sharding.auto_axes(
+            function, axes=self.mesh.explicit_axes, out_sharding=shardings
+        )

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
-from jax_attn._backends import sharding
 from jax_attn._backends.operands import NO_HEADS, UNBOUNDED, Frame
+from jax_attn._backends.sharding import Split
 from jax_attn._ops.attention import Attention, check_attention, run_local_attention
 from jax_attn._ops.checks import Shape
 from jax_attn._ops.windowed import OPERATION, WindowPattern
@@ -93,8 +93,8 @@ def _by_example(function: Callable[..., Array], vectors: list[Array], *indices: 
     for _ in range(rank - 3):
         function = jax.vmap(function)
     head_axes = [-2] * len(vectors) + [NO_HEADS] * len(indices)
-    operands = sharding.Operands([*vectors, *indices], head_axes, batch_rank=rank - 3)
-    return operands.apply(lambda *arrays: [function(*arrays)], [(rank, -2)])[0]
+    split = Split([*vectors, *indices], head_axes, batch_rank=rank - 3)
+    return split.hide(function, split.spec(rank, -2))(*vectors, *indices)
 
 
 def _take(x: Array, tokens: Array) -> Array:

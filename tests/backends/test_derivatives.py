@@ -78,7 +78,9 @@ def test_forward_mode_needs_the_xla_back_end(case):
         return quick_jit(lambda inputs: jax.jvp(function, [inputs], [ones])[1][0])(case.inputs)
 
     assert_close(change("xla"), change("reference"))
-    with pytest.raises(TypeError, match=r"can't apply forward-mode autodiff \(jvp\) to a custom_vjp"):
+    with pytest.raises(
+        TypeError, match=r"can't apply forward-mode autodiff \(jvp\) to a custom_vjp"
+    ):
         change("cpu")
 
 

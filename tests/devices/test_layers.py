@@ -95,7 +95,11 @@ def test_sequence_parallel(name, way):
         return apply_of(layer)(parameters, x, arguments | more)
 
     mesh, tokens = make_mesh(tokens=4), P(None, "tokens")
-    specs = (P(), tokens, {key: P() if key in ("sizes", "context") else tokens for key in arguments})
+    specs = (
+        P(),
+        tokens,
+        {key: P() if key in ("sizes", "context") else tokens for key in arguments},
+    )
     placed = place((nnx.state(layer), x, arguments), mesh, specs)
     with jax.set_mesh(mesh):
         step = training_step(jax.shard_map(apply, in_specs=specs, out_specs=tokens))

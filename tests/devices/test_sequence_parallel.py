@@ -13,7 +13,13 @@ from jax_attn._ops.neighborhood import check_pattern
 from jax_attn.reference._neighborhood import _sees
 from tests import emulator
 from tests.support import accuracy, cases
-from tests.support.meshes import argument_specs, collectives, make_mesh, place
+from tests.support.meshes import (
+    argument_specs,
+    collectives,
+    make_mesh,
+    place,
+    shard_map_itself_gathers,
+)
 
 MESH = make_mesh(tokens=4)
 EVERYTHING = {
@@ -121,7 +127,8 @@ def test_beside_heads_that_jit_splits(kind):
     function = sliced(case, argument_specs(case, tokens="tokens"), axis_names={"tokens"})
     specs = argument_specs(case, tokens="tokens", heads="model", kv_heads="model")
     traffic = check(case, "cpu", make_mesh(kind, model=2, tokens=2), specs, function)
-    assert {c.kind for c in traffic} == {"collective-permute", "all-reduce"}
+    unavoidable = {"all-gather"} if shard_map_itself_gathers(kind) else set()
+    assert {c.kind for c in traffic} == {"collective-permute", "all-reduce"} | unavoidable
 
 
 def test_over_two_mesh_axes():

@@ -13,7 +13,13 @@ import jax_attn
 from tests import emulator
 from tests.support import accuracy, cases
 from tests.support.compiling import quick_jit
-from tests.support.meshes import argument_specs, collectives, make_mesh, place
+from tests.support.meshes import (
+    argument_specs,
+    collectives,
+    make_mesh,
+    place,
+    shard_map_itself_gathers,
+)
 
 COMMON = {"batch": (4,), "bias": True, "additional": 3, "additional_mask": 0.7, "dropout_rate": 0.2}
 CASES = {
@@ -49,7 +55,7 @@ def compile_and_check(case, backend, mesh, specs, function=None):
         compiled = program.lower(*arguments).compile()
         results = jax.block_until_ready(compiled(*arguments))
     accuracy.assert_follows_rule(case, jax.device_get(results), backend)
-    assert ("custom_call_target=\"jax_attn" in compiled.as_text()) == (backend != "xla")
+    assert ('custom_call_target="jax_attn' in compiled.as_text()) == (backend != "xla")
     return collectives(compiled), results
 
 
@@ -153,14 +159,15 @@ def test_shard_map_checks_varying_axes(case, backend_name):
 
 
 @each_kind
-@pytest.mark.parametrize("check_vma", [True, False])
-def test_shard_map_over_a_part_of_the_mesh(kind, check_vma):
+@pytest.mark.parametrize(("backend", "check_vma"), [("cpu", True), ("cpu", False), ("xla", True)])
+def test_shard_map_over_a_part_of_the_mesh(kind, backend, check_vma):
     case, mesh = LOCAL["neighborhood"], make_mesh(kind, data=2, model=2)
     manual = argument_specs(case, batch="data")
     function = mapped_over_devices(case, manual, axis_names={"data"}, check_vma=check_vma)
     with jax.set_mesh(mesh):
-        traffic, _ = compile_and_check(case, "cpu", mesh, argument_specs(case, **BOTH), function)
-    assert_only_parameters_are_summed(case, traffic, head_shards=2)
+        traffic, _ = compile_and_check(case, backend, mesh, argument_specs(case, **BOTH), function)
+    if not shard_map_itself_gathers(kind):
+        assert_only_parameters_are_summed(case, traffic, head_shards=2)
 
 
 @each_kind
@@ -174,7 +181,9 @@ def test_vmap_over_a_split_axis(kind, backend_name):
         )
 
     with jax.set_mesh(mesh):
-        traffic, _ = compile_and_check(case, backend_name, mesh, argument_specs(case, **BOTH), mapped)
+        traffic, _ = compile_and_check(
+            case, backend_name, mesh, argument_specs(case, **BOTH), mapped
+        )
     assert [collective.kind for collective in traffic] == ["all-reduce"]  # the bias's gradient
 
 

@@ -46,7 +46,9 @@ def in_pieces(step, x, lengths):
     """`step` takes a slice of the token axis."""
     ends = np.cumsum(lengths)
     assert ends[-1] == x.shape[1]
-    return np.concatenate([step(np.s_[:, e - n : e]) for n, e in zip(lengths, ends, strict=True)], 1)
+    return np.concatenate(
+        [step(np.s_[:, e - n : e]) for n, e in zip(lengths, ends, strict=True)], 1
+    )
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -81,9 +83,7 @@ def test_context_and_dropout_are_those_of_the_full_pass():
     layer, step = make(dropout_rate=0.3, deterministic=False), decoder()
     context = {"context": normal(3, 4, 8), "context_mask": normal(3, 4) > 0}
     layer.init_cache(X.shape)
-    got = in_pieces(
-        lambda at: step(layer, X[at], **context, rngs=nnx.Rngs(dropout=1)), X, [1] * 40
-    )
+    got = in_pieces(lambda at: step(layer, X[at], **context, rngs=nnx.Rngs(dropout=1)), X, [1] * 40)
     assert_close(got, layer(X, **context, rngs=nnx.Rngs(dropout=1)))
 
 
@@ -208,7 +208,9 @@ def test_bad_caches():
 
 
 def test_the_self_referential_layer_streams_without_recompiling(backend_name):
-    layer = SelfReferentialAttention(2, 8, input_softmax=True, backend=backend_name, rngs=nnx.Rngs(0))
+    layer = SelfReferentialAttention(
+        2, 8, input_softmax=True, backend=backend_name, rngs=nnx.Rngs(0)
+    )
     real, traces = normal(3, 40) > -1, []
     _, state = layer(X[:, :0], return_state=True)
 

@@ -63,7 +63,10 @@ def test_padding_moves_no_bits(backend_name):
 
 
 def test_a_window_that_wraps_drops_the_same_pairs(backend_name):
-    zeros, one_hot = np.zeros((9, 2, 1), np.float32), np.tile(np.eye(9, dtype="f4")[:, None], (2, 1))
+    zeros, one_hot = (
+        np.zeros((9, 2, 1), np.float32),
+        np.tile(np.eye(9, dtype="f4")[:, None], (2, 1)),
+    )
     options = {"dropout_rate": 0.5, "dropout_rng": jax.random.key(0), "backend": backend_name}
     around = neighborhood_attention(zeros, zeros, one_hot, (9,), wrap=True, **options)
     np.testing.assert_allclose(

@@ -1,10 +1,12 @@
 """Meshes of the four host devices, and the traffic between them in a compiled program."""
 
+import functools
 import math
 import re
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -56,3 +58,13 @@ def collectives(compiled):
         for types, kind in re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", compiled.as_text())
         for dtype, dims in re.findall(r"(\w+)\[([\d,]*)\]", types)
     ]
+
+
+@functools.cache
+def shard_map_itself_gathers(kind):
+    """jax 0.10.2 gathers whatever enters a `shard_map` along an Explicit axis that it leaves out."""
+    mesh = make_mesh(kind, a=2, b=2)
+    sine = jax.shard_map(jax.numpy.sin, in_specs=P("a"), out_specs=P("a"), axis_names={"a"})
+    with jax.set_mesh(mesh):
+        x = place(np.zeros((2, 2), np.float32), mesh, P("a", "b"))
+        return bool(collectives(jax.jit(sine).lower(x).compile()))
