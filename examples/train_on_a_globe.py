@@ -41,7 +41,7 @@ class Forecaster(nnx.Module):
 
     def __call__(self, weather: jax.Array) -> jax.Array:
         x = self.embed(weather)
-        x += self.attention(x, sizes=[[LATITUDES, LONGITUDES]] * BATCH)
+        x += self.attention(x, sizes=np.tile([LATITUDES, LONGITUDES], (BATCH, 1)))
         return self.predict(x)
 
 

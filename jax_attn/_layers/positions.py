@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32
@@ -25,7 +26,7 @@ def check_transform(transform: Any) -> QkTransform | None:
 
 def grid_positions(tokens: Shape, ring: Ring) -> Int32[Array, "*tokens axes"]:
     """Indices in the whole grid, of which `tokens` is this device's slice."""
-    first, *others = jnp.indices(tokens, jnp.int32)
+    first, *others = (jax.lax.broadcasted_iota(jnp.int32, tokens, a) for a in range(len(tokens)))
     return jnp.stack([first + ring.origin(tokens[0]), *others], axis=-1)
 
 

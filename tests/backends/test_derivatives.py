@@ -11,7 +11,6 @@ import pytest
 import jax_attn
 from tests import emulator
 from tests.support import cases
-from tests.support.compiling import quick_jit
 from tests.support.layers import assert_close
 
 CASES = {
@@ -46,7 +45,7 @@ def penalty_gradient(case, backend):
         gradients = jax.grad(functools.partial(loss, case, backend))(inputs)
         return sum(jnp.sum(x**2) for x in jax.tree.leaves(gradients))
 
-    return jax.device_get(quick_jit(jax.grad(penalty))(case.inputs))
+    return jax.device_get(jax.jit(jax.grad(penalty))(case.inputs))
 
 
 @each_operation
@@ -62,7 +61,7 @@ def test_gradients_of_gradients(case, backend):
 def hessian_times_ones(case, backend):
     ones = jax.tree.map(np.ones_like, case.inputs)
     gradient = jax.grad(functools.partial(loss, case, backend))
-    return quick_jit(lambda inputs: jax.jvp(gradient, [inputs], [ones])[1])(case.inputs)
+    return jax.jit(lambda inputs: jax.jvp(gradient, [inputs], [ones])[1])(case.inputs)
 
 
 @each_operation
@@ -75,7 +74,7 @@ def test_forward_mode_needs_the_xla_back_end(case):
     def change(backend):
         ones = jax.tree.map(np.ones_like, case.inputs)
         function = functools.partial(output, case, backend)
-        return quick_jit(lambda inputs: jax.jvp(function, [inputs], [ones])[1][0])(case.inputs)
+        return jax.jit(lambda inputs: jax.jvp(function, [inputs], [ones])[1][0])(case.inputs)
 
     assert_close(change("xla"), change("reference"))
     with pytest.raises(
@@ -86,7 +85,7 @@ def test_forward_mode_needs_the_xla_back_end(case):
 
 @functools.cache
 def jacobian(case, backend):
-    return quick_jit(jax.jacrev(lambda inputs: output(case, backend, inputs)[0]))(case.inputs)
+    return jax.jit(jax.jacrev(lambda inputs: output(case, backend, inputs)[0]))(case.inputs)
 
 
 @each_operation
@@ -103,8 +102,8 @@ def test_per_example_gradients(name, backend_name):
     def gradient(parameter, own, data):
         return jnp.sin(output(case, backend_name, {**own, shared: parameter}, data)[0]).sum()
 
-    got = quick_jit(jax.vmap(gradient, (None, 0, 0)))(case.inputs[shared], own, case.data)
-    one = quick_jit(gradient)
+    got = jax.jit(jax.vmap(gradient, (None, 0, 0)))(case.inputs[shared], own, case.data)
+    one = jax.jit(gradient)
     for i, row in enumerate(got):
         example = jax.tree.map(lambda x, i=i: x[i], (own, case.data))
         assert_close(row, one(case.inputs[shared], *example))

@@ -15,15 +15,18 @@ from tests.support.layers import assert_close, normal, randomize
 from tests.support.meshes import collectives, make_mesh, place
 
 
-def model(backend=None):
-    """All three layers, and the gradient of their input."""
+def layers(backend):
     options = {"backend": backend, "rngs": nnx.Rngs(0)}
-    layers = [
+    return [
         jax_attn.WindowedAttention(2, 8, window=2, use_relative_bias=True, **options),
         jax_attn.NeighborhoodAttention(2, 8, kernel_size=(3,), wrap=True, **options),
         jax_attn.SelfReferentialAttention(2, 8, **options),
     ]
-    stack = randomize(nnx.Sequential(*layers))
+
+
+def model(backend=None):
+    """All three layers, and the gradient of their input."""
+    stack = randomize(nnx.Sequential(*layers(backend)))
     return jax.jit(jax.value_and_grad(lambda x: (stack(x) ** 2).sum()))
 
 
@@ -44,6 +47,15 @@ def test_a_symbolic_batch(backend_name):
     exported = export(function, jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 7, 8"), "f4"))
     assert ("@jax_attn" in exported.mlir_module()) == (backend_name == "cpu")
     assert_close(exported.call(normal(3, 7, 8)), function(normal(3, 7, 8)))
+
+
+@pytest.mark.parametrize("layer", [0, 2])
+def test_a_symbolic_length_needs_the_cpu_back_end(layer):
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, n, 8"), "f4")
+    function = jax.jit(layers("cpu")[layer].__call__)
+    assert_close(export(function, shape).call(normal(2, 7, 8)), function(normal(2, 7, 8)))
+    with pytest.raises(ValueError, match=r"'xla' back end.*cannot be symbolic"):
+        export(jax.jit(layers("xla")[layer].__call__), shape)
 
 
 def test_one_export_for_several_platforms():

@@ -1,5 +1,6 @@
 """A kernel that is given a part of a grid, and told where that lies, computes that part."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -7,7 +8,6 @@ from jax_attn import _backends
 from jax_attn._backends.operands import Axis, LocalData, LocalInputs, LocalSpec, Scoring
 from jax_attn._dropout import head_seeds
 from tests.support import accuracy, cases
-from tests.support.compiling import quick_jit
 
 GRID, KERNEL, STRIDE, DILATION = (13, 9, 11), (3, 4, 3), (2, 1, 1), (2, 1, 1)
 WHOLE = cases.neighborhood(
@@ -41,7 +41,7 @@ def test_part_of_a_grid(queries, keys, exact_backend):
     )
     seeds = head_seeds(WHOLE.data["dropout_rng"], (), heads=2)
     data = LocalData(frames, *[None] * 4, seeds, np.array([DILATION] * 2, "i4"))
-    run = quick_jit(
+    run = jax.jit(
         lambda *operands: _backends.local_attention(*operands, SPEC, "part", exact_backend)
     )
 

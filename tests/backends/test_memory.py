@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import pytest
 
 import jax_attn
-from tests.support.compiling import quick_jit
 
 CALLS = {
     "window": lambda x, mask, **kw: jax_attn.windowed_attention(x, x, x, 256, **kw),
@@ -28,6 +27,6 @@ def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory(call, backend
         x = jax.ShapeDtypeStruct((tokens, 2, 32), jnp.float32)
         mask = jax.ShapeDtypeStruct((tokens,), bool)
         step = jax.grad(lambda x, mask: jnp.sum(call(x, mask, backend=backend_name) ** 2))
-        return quick_jit(step).lower(x, mask).compile().memory_analysis().temp_size_in_bytes
+        return jax.jit(step).lower(x, mask).compile().memory_analysis().temp_size_in_bytes
 
     assert 0 < temporaries(81920) <= 11 * temporaries(8192)

@@ -13,7 +13,7 @@ from jax.ad_checkpoint import print_saved_residuals
 import jax_attn
 from tests import emulator
 from tests.support import accuracy, cases
-from tests.support.compiling import quick_jit
+from tests.support.compiling import optimising_jit
 
 CASES = {
     "windowed": cases.windowed(19, 3, batch=(3,), bias=True, global_mask=0.2, token_mask=0.8),
@@ -57,7 +57,7 @@ def test_the_xla_back_end_holds_none(case):
 
 @each_operation
 def test_with_xla_optimisations_on(case, backend_name):
-    program = jax.jit(case.step(operation(case, backend_name)))
+    program = optimising_jit(case.step(operation(case, backend_name)))
     accuracy.assert_follows_rule(case, jax.device_get(program(*case.arguments)))
 
 
@@ -100,7 +100,7 @@ def test_nested_vmap_of_gradients_over_single_arguments(case, backend_name):
         program = case.step(operation(case, backend_name))
         return program({**case.inputs, first: x, shared: y}, case.data, case.cotangents)
 
-    results = quick_jit(jax.vmap(jax.vmap(run, (-1, None)), (None, 0)))(firsts, shareds)
+    results = jax.jit(jax.vmap(jax.vmap(run, (-1, None)), (None, 0)))(firsts, shareds)
     for i, j in [(0, 1), (1, 0)]:
         inputs = {**case.inputs, shared: shareds[i], first: firsts[..., j]}
         one = {name: np.asarray(x)[i, j] for name, x in results.items()}
@@ -135,10 +135,10 @@ def test_vmap_over_only_the_sizes_is_one_kernel_call():
         return case.step(operation(case, "cpu"))(inputs, {"sizes": sizes}, cotangents)
 
     cotangents = jax.tree.map(np.nan_to_num, case.cotangents)
-    program = quick_jit(jax.vmap(run))
+    program = jax.jit(jax.vmap(run))
     assert custom_calls(program, sizes) == both_targets(case)
     for name, got in program(sizes).items():
-        np.testing.assert_array_equal(got[1], quick_jit(run)(sizes[1])[name])
+        np.testing.assert_array_equal(got[1], jax.jit(run)(sizes[1])[name])
 
 
 @each_operation

@@ -10,7 +10,6 @@ import pytest
 import jax_attn
 from tests import emulator
 from tests.support import accuracy, cases
-from tests.support.compiling import quick_jit
 
 XLA_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 
@@ -25,7 +24,7 @@ def test_every_kernel_fits_every_chip(dtype, precision):
         sizes = itertools.product((32, 64, 128, 256), (None, 1.0))
         return [jax.grad(attend)(x[..., :dim], softcap) for dim, softcap in sizes]
 
-    program = quick_jit(every_launch)
+    program = jax.jit(every_launch)
     for architecture, kibibytes in emulator.SHARED_LIMITS.items():
         if architecture == 75 and dtype != "float16":
             continue

@@ -10,7 +10,6 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jax_attn
-from tests.support.compiling import quick_jit
 from tests.support.layers import assert_close, normal, randomize, rotary
 from tests.support.meshes import collectives, make_mesh, place
 
@@ -44,7 +43,7 @@ def training_step(apply):
         out = apply(parameters, x, arguments)
         return jnp.sin(out).mean(), out
 
-    return quick_jit(step)
+    return jax.jit(step)
 
 
 def apply_of(layer):
@@ -118,7 +117,7 @@ def test_decoding(kind, use_relative_bias):
     layer.init_cache(x.shape)
     graph, cache, state = nnx.split(layer, nnx.Cache, ...)
 
-    @quick_jit
+    @jax.jit
     def step(cache, state, x, real):
         layer = nnx.merge(graph, cache, state)
         return layer(x, token_mask=real, decode=True), nnx.state(layer, nnx.Cache)

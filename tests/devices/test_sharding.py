@@ -12,7 +12,6 @@ from jax.sharding import PartitionSpec as P
 import jax_attn
 from tests import emulator
 from tests.support import accuracy, cases
-from tests.support.compiling import quick_jit
 from tests.support.meshes import (
     argument_specs,
     collectives,
@@ -205,7 +204,7 @@ def test_without_jit(kind):
 def test_gradients_of_gradients(kind):
     case = LOCAL["self_referential"]
 
-    @quick_jit
+    @jax.jit
     def curvature(inputs, data):
         def loss(inputs):
             return (jax_attn.self_referential_attention(**inputs, **data) ** 2).sum()

@@ -9,7 +9,6 @@ import pytest
 
 import jax_attn
 from tests.support.backends import selected
-from tests.support.compiling import quick_jit
 
 FILES = sorted((Path(__file__).parents[1] / "data" / "upstream").glob("*.npz"))
 
@@ -37,7 +36,7 @@ def test_agrees_with_upstream(path, implementation):
         operation = getattr(jax_attn, meta["function"])
         return operation(**arguments, **meta["options"], backend=backend)
 
-    @quick_jit
+    @jax.jit
     def run(inputs):
         out, pull_back = jax.vjp(call, inputs)
         return {"out": out, **pull_back(arrays["cotangent"].astype(np.float32))[0]}

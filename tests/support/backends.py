@@ -7,11 +7,14 @@ import jax
 
 from jax_attn._backends import extension
 from tests import emulator
+from tests.support.compiling import compile_quickly
 
 # `"cuda"` runs on the emulator, unless `make gpu-check` sets this. The rest stays on the CPU.
 ON_GPU = os.environ.get("JAX_ATTN_TEST_GPU") == "1"
 jax.config.update("jax_platforms", "cuda,cpu" if ON_GPU else "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+if not ON_GPU:
+    compile_quickly()
 HOST = jax.devices("cpu")[0]
 jax.config.update("jax_default_device", HOST if ON_GPU else None)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests.support.compiling import quick_jit
+from tests.support.compiling import optimising_jit
 
 DTYPES = ["float32", "bfloat16", "float16"]
 
@@ -42,7 +42,7 @@ class Case:
 
     def program(self, function, **extra):
         is_small = sum(x.size for x in jax.tree.leaves(self.inputs)) < 200_000
-        return (quick_jit if is_small else jax.jit)(self.step(function, **extra))
+        return (jax.jit if is_small else optimising_jit)(self.step(function, **extra))
 
     @property
     def arguments(self):

@@ -1,22 +1,28 @@
-"""Compiling for one small run, where optimising would take far longer than it saves."""
+"""Most tests run a small program once, where optimising would take far longer than it saves."""
 
-import functools
+import os
+from unittest import mock
 
 import jax
+import jaxlib.version
 
-from tests.support.backends import ON_GPU
-
-
-@functools.cache
-def _quick_options():
-    options = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
-    older = {**options, "xla_cpu_use_fusion_emitters": False}  # newer XLAs have no such choice
-    try:
-        jax.jit(lambda: 0).lower().compile(older)
-    except jax.errors.JaxRuntimeError:
-        return options
-    return older
+# Each of XLA's options, with its quick value and its default.
+_OPTIONS = {
+    "xla_backend_optimization_level": (0, 3),
+    "xla_cpu_parallel_codegen_split_count": (1, 32),
+}
+if jaxlib.version.__version__.startswith("0.10."):  # newer XLAs have no such choice
+    _OPTIONS["xla_cpu_use_fusion_emitters"] = (False, True)
 
 
-def quick_jit(function):
-    return jax.jit(function, compiler_options=None if ON_GPU else _quick_options())
+def compile_quickly():
+    """Starts XLA. It reads its flags once, so the programs that tests start keep the defaults."""
+    flags = [f"--{name}={str(quick).lower()}" for name, (quick, _) in _OPTIONS.items()]
+    with mock.patch.dict(os.environ, XLA_FLAGS=" ".join([*flags, os.environ.get("XLA_FLAGS", "")])):
+        jax.jit(lambda: 0).lower().compile()
+
+
+def optimising_jit(function):
+    """Compiles as a user's process would."""
+    defaults = {name: default for name, (_, default) in _OPTIONS.items()}
+    return jax.jit(function, compiler_options=defaults)

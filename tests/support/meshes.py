@@ -62,7 +62,7 @@ def collectives(compiled):
 
 @functools.cache
 def shard_map_itself_gathers(kind):
-    """jax 0.10.2 gathers whatever enters a `shard_map` along an Explicit axis that it leaves out."""
+    """jax 0.10.2 gathers what enters a `shard_map` along an Explicit axis that it leaves out."""
     mesh = make_mesh(kind, a=2, b=2)
     sine = jax.shard_map(jax.numpy.sin, in_specs=P("a"), out_specs=P("a"), axis_names={"a"})
     with jax.set_mesh(mesh):

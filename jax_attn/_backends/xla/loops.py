@@ -14,6 +14,14 @@ def ceil_div(a: Any, b: Any) -> Any:
     return -(-a // b)
 
 
+def require_known(name: str, *shapes: tuple[int, ...]) -> None:
+    if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
+        raise ValueError(
+            f"the 'xla' back end cuts tokens into tiles, so {name} cannot be symbolic. Export one "
+            "program for each padded length, and mask the padding."
+        )
+
+
 def over_examples(function: Callable[..., Any], batch_rank: int) -> Callable[..., Any]:
     for _ in range(batch_rank):
         function = jax.vmap(function)
