@@ -1,6 +1,6 @@
 """Windowed, neighborhood and self-referential attention for JAX."""
 
-from jax_attn import linen, reference
+from jax_attn import linen, masked, reference
 from jax_attn._export import export_checks
 from jax_attn._layers.neighborhood import NeighborhoodAttention
 from jax_attn._layers.self_referential import SelfReferentialAttention
@@ -8,15 +8,22 @@ from jax_attn._layers.windowed import WindowedAttention
 from jax_attn._ops.neighborhood import neighborhood_attention
 from jax_attn._ops.self_referential import self_referential_attention
 from jax_attn._ops.windowed import windowed_attention
+from jax_attn.masked import MaskedBatch, Packed, batched, pack, unpack
 
 __all__ = [
+    "MaskedBatch",
     "NeighborhoodAttention",
+    "Packed",
     "SelfReferentialAttention",
     "WindowedAttention",
+    "batched",
     "export_checks",
     "linen",
+    "masked",
     "neighborhood_attention",
+    "pack",
     "reference",
     "self_referential_attention",
+    "unpack",
     "windowed_attention",
 ]

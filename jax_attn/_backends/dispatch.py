@@ -51,13 +51,13 @@ class Kernel:
         self._head_axes = head_axes
         self._result_types = result_types
         self._portable = portable
-        self._forward = KernelPrimitive(
+        self.forward = KernelPrimitive(
             f"{name}_forward",
             lambda inputs, data, **static: result_types(inputs, **static),
             self._portable_forward,
             forward,
         )
-        self._backward = KernelPrimitive(
+        self.backward = KernelPrimitive(
             f"{name}_backward",
             lambda inputs, *others, **static: results.gradients(inputs),
             self._portable_backward,
@@ -65,7 +65,7 @@ class Kernel:
         )
 
         def primal(inputs: Any, data: Any, spec: Hashable, request: Request) -> Outputs:
-            forward = functools.partial(self._forward, request=request, traced=False)
+            forward = functools.partial(self.forward, request=request, traced=False)
             first, second = self._run(forward, inputs, data, spec, traced=False)
             return first, second
 
@@ -78,7 +78,12 @@ class Kernel:
         inputs, data = sharding.vary_alike((inputs, data))
         dtype, split = inputs[0].dtype, self._split(inputs, data)
         if backend == "xla" or (backend is None and not selection.has_kernels_for(dtype)):
-            run: Any = functools.partial(self._run, self._portable, spec=spec, traced=False)
+            forward: Any = self._portable
+            if not xla.can_tile(inputs):
+                # This primitive waits for known sizes, which `batched` will give it.
+                request = Request(operation, "xla", matmul_precision(), None)
+                forward = functools.partial(self.forward, request=request, traced=False)
+            run: Any = functools.partial(self._run, forward, spec=spec, traced=False)
             if split.mesh.manual_axes and split.mesh.explicit_axes:
                 # A shard_map would gather whatever is saved while the Explicit axes are hidden.
                 run = jax.checkpoint(run)
@@ -106,7 +111,7 @@ class Kernel:
     def _forward_rule(
         self, inputs: Any, data: Any, spec: Hashable, request: Request
     ) -> tuple[Outputs, Any]:
-        forward = functools.partial(self._forward, request=request, traced=True)
+        forward = functools.partial(self.forward, request=request, traced=True)
         saved = checkpoint_name(self._run(forward, inputs, data, spec, True), request.operation)
         return (saved[0], saved[1]), (inputs, data, saved)
 
@@ -114,7 +119,7 @@ class Kernel:
         self, spec: Hashable, request: Request, residuals: Any, cotangents: Outputs
     ) -> tuple[Any, None]:
         def run(inputs: Any, data: Any, *others: Any) -> Any:
-            each = self._backward(*_over_batch(inputs, data), *others, spec=spec, request=request)
+            each = self.backward(*_over_batch(inputs, data), *others, spec=spec, request=request)
             return jax.tree.map(
                 _sum_like, jax.tree.unflatten(jax.tree.structure(inputs), each), inputs
             )

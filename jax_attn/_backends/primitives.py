@@ -29,6 +29,7 @@ class KernelPrimitive:
         portable: Implementation,
         native: Mapping[str, Implementation],
     ) -> None:
+        self.name = name
         self._result_types = result_types
         self._portable = portable
         self._native = native
@@ -48,6 +49,12 @@ class KernelPrimitive:
     def __call__(self, *trees: Any, request: Request, **static: Hashable) -> list[jax.Array]:
         leaves, tree = jax.tree.flatten(trees)
         return self._primitive.bind(*leaves, tree=tree, request=request, **static)
+
+    def portably(self, *trees: Any, request: Request, **static: Hashable) -> list[jax.Array]:
+        """The same results from plain JAX."""
+        with jax.default_matmul_precision(request.precision):
+            results = self._portable(*trees, **static)
+        return sharding.vary_alike([trees[0][0], *results])[1:]
 
     def _run_eagerly(self, *leaves: jax.Array, **params: Hashable) -> list[jax.Array]:
         with jax.disable_jit(False):
@@ -72,24 +79,17 @@ class KernelPrimitive:
         return results, [0 if mapped else None] * len(results)
 
     def _differentiate(
-        self, leaves: Sequence[Any], tangents: Sequence[Any], **params: Any
+        self, leaves: Sequence[Any], tangents: Sequence[Any], *, tree: Any, **params: Any
     ) -> tuple[list[jax.Array], list[jax.Array]]:
         """For derivatives of gradients. The values still come from the kernel."""
         moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
         def portable(*moved: jax.Array) -> list[jax.Array]:
             operands = dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))
-            return self._run_portably(*operands.values(), **params)
+            return self.portably(*tree.unflatten(operands.values()), **params)
 
         _, changes = jax.jvp(portable, [leaves[i] for i in moving], [tangents[i] for i in moving])
-        return self._primitive.bind(*leaves, **params), changes
-
-    def _run_portably(
-        self, *leaves: Any, tree: Any, request: Request, **static: Hashable
-    ) -> list[jax.Array]:
-        with jax.default_matmul_precision(request.precision):
-            results = self._portable(*tree.unflatten(leaves), **static)
-        return sharding.vary_alike([leaves[0], *results])[1:]
+        return self._primitive.bind(*leaves, tree=tree, **params), changes
 
     def _lower(
         self,
@@ -104,7 +104,7 @@ class KernelPrimitive:
             inputs, *others = tree.unflatten(leaves)
             chosen = selection.choose(request.backend, leaves[0].dtype, platform, inputs)
             if chosen == "xla":
-                return self._run_portably(*leaves, tree=tree, request=request, **static)
+                return self.portably(inputs, *others, request=request, **static)
             partition = partitioning.plan(context, inputs, request.head_shards)
             with jax.default_matmul_precision(request.precision):
                 return self._native[chosen](partition, inputs, *others, **static)

@@ -15,19 +15,28 @@ Tree = TypeVar("Tree")
 Names = tuple[Any, ...]  # the mesh axes that split one array axis
 
 
-def vary_alike(tree: Tree) -> Tree:
-    """Within `shard_map`, casts each array to vary over every mesh axis that any of them does."""
+def varying_axes(tree: Any) -> frozenset[Any]:
+    """The axes of a `shard_map` over which any array of `tree` varies."""
+    return frozenset().union(
+        *(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree))
+    )
 
-    def varying(x: Array) -> frozenset[Any]:
-        return jax.typeof(x).manual_axis_type.varying
 
-    everywhere = frozenset().union(*map(varying, jax.tree.leaves(tree)))
-
+def vary_over(tree: Tree, axes: frozenset[Any]) -> Tree:
     def cast(x: Array) -> Array:
-        missing = tuple(sorted(everywhere - varying(x), key=str))
+        missing = tuple(sorted(axes - varying_axes(x), key=str))
         return jax.lax.pcast(x, missing, to="varying") if missing else x
 
-    return jax.tree.map(cast, tree)
+    return jax.tree.map(cast, tree) if axes else tree
+
+
+def vary_alike(tree: Tree) -> Tree:
+    return vary_over(tree, varying_axes(tree))
+
+
+def stack(arrays: Sequence[Any], axis: int) -> Array:
+    """Broadcasts them first. `jnp.stack` cannot mix mapped and unmapped arrays on Explicit axes."""
+    return jnp.concatenate([jnp.expand_dims(x, axis) for x in jnp.broadcast_arrays(*arrays)], axis)
 
 
 def abstract_like(aval: Any, result: jax.ShapeDtypeStruct) -> Any:

@@ -11,6 +11,7 @@ from jax import Array
 from jax_attn._backends import Backend, selection
 from jax_attn._backends.sharding import dot_like_input
 from jax_attn._layers.inputs import head_width, without_padding
+from jax_attn._layers.masked import data_of, sequence_mask
 from jax_attn._layers.positions import QkTransform, apply_transform, check_transform
 from jax_attn._ops import checks
 from jax_attn._ops.attention import check_scoring
@@ -108,10 +109,11 @@ class AttentionMixin:
             if context_mask is not None:
                 raise ValueError("context_mask needs context.")
             return options
-        context = checks.floats("context", context)
+        given, context = context, checks.floats("context", data_of(context))
         tokens = (*batch, context.shape[-2] if context.ndim > 1 else 1)
         checks.shaped("context", context, (*tokens, in_features), "[*batch, m, in_features]")
-        context_mask = checks.mask("context_mask", context_mask, tokens, "[*batch, m]")
+        context_mask = checks.mask("context_mask", data_of(context_mask), tokens, "[*batch, m]")
+        context_mask = sequence_mask("context", given, context_mask)
         context = without_padding(context, context_mask)
         return options | {
             "additional_keys": parameters.projections["key"](context).astype(dtype),

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jax_attn._layers.masked import data_of
 from jax_attn._ops import checks
 
 
@@ -16,7 +17,7 @@ def head_width(name: str, features: Any, num_heads: Any) -> int:
 
 
 def check_input(x: Any, token_axes: int) -> Array:
-    x = checks.floats("x", x)
+    x = checks.floats("x", data_of(x))
     if x.ndim <= token_axes:
         raise ValueError(
             f"x must have an axis of features and {token_axes} of tokens, got shape {x.shape}."

@@ -17,6 +17,7 @@ from jax_attn._layers.neighborhood import NeighborhoodMixin
 from jax_attn._layers.positions import QkTransform
 from jax_attn._layers.self_referential import SelfReferentialMixin
 from jax_attn._layers.windowed import WindowedMixin
+from jax_attn._masked.batch import MaskedBatch
 from jax_attn._ops import checks
 from jax_attn._ops.decoding import Cache
 from jax_attn._ops.halos import is_bound
@@ -108,25 +109,27 @@ class WindowedAttention(_Attention, WindowedMixin, kw_only=True):
     @nn.compact
     def __call__(
         self,
-        x: ArrayLike,
+        x: ArrayLike | MaskedBatch,
         *,
         token_mask: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
         global_mask: ArrayLike | None = None,
         positions: ArrayLike | None = None,
-        context: ArrayLike | None = None,
+        context: ArrayLike | MaskedBatch | None = None,
         context_mask: ArrayLike | None = None,
         axis_name: Hashable = None,
         decode: bool | None = None,
         deterministic: bool | None = None,
-    ) -> Array:
+    ) -> Any:
         features = self._in_features(check_input(x, token_axes=1))
-        x = check_sequence(x, features)
+        data = check_sequence(x, features)
         cache, is_new = None, not self.has_variable("cache", "cache_index")
         if self._decodes(decode):
             if is_new:
                 self._store(
-                    self._empty_cache(x.shape, self.dtype or jnp.result_type(x, self.param_dtype))
+                    self._empty_cache(
+                        data.shape, self.dtype or jnp.result_type(data, self.param_dtype)
+                    )
                 )
             cache = Cache._make(self.get_variable("cache", name) for name in Cache._fields)
         out, cache = self._forward(
@@ -165,16 +168,16 @@ class NeighborhoodAttention(_Attention, NeighborhoodMixin, kw_only=True):
     @nn.compact
     def __call__(
         self,
-        x: ArrayLike,
+        x: ArrayLike | MaskedBatch,
         *,
         token_mask: ArrayLike | None = None,
         sizes: ArrayLike | None = None,
         positions: ArrayLike | None = None,
-        context: ArrayLike | None = None,
+        context: ArrayLike | MaskedBatch | None = None,
         context_mask: ArrayLike | None = None,
         axis_name: Hashable = None,
         deterministic: bool | None = None,
-    ) -> Array:
+    ) -> Any:
         axis = self._feature_axis()
         features = self._in_features(check_input(x, len(self.kernel_size)), axis)
         return self._forward(
@@ -199,7 +202,7 @@ class SelfReferentialAttention(_Projecting, SelfReferentialMixin, kw_only=True):
     @nn.compact
     def __call__(
         self,
-        x: ArrayLike,
+        x: ArrayLike | MaskedBatch,
         *,
         state: ArrayLike | None = None,
         token_mask: ArrayLike | None = None,

@@ -12,7 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jax_attn._backends import Backend
 from jax_attn._layers.attention import DEFAULT_KERNEL_INIT, AttentionMixin, NnxAttention, Parameters
 from jax_attn._layers.inputs import check_input, without_padding
+from jax_attn._layers.masked import data_of, like, refuse_split, token_sizes
 from jax_attn._layers.positions import QkTransform, choose_positions, grid_positions
+from jax_attn._masked.batch import MaskedBatch
 from jax_attn._ops import checks
 from jax_attn._ops.attention import check_token_mask
 from jax_attn._ops.halos import check_ring
@@ -58,6 +60,20 @@ class NeighborhoodMixin(AttentionMixin):
             message += " It looks channels-first: build the layer with channels_first=True."
         raise ValueError(message)
 
+    def _sizes_of(self, x: MaskedBatch, sizes: Any) -> Array:
+        if sizes is not None:
+            raise ValueError("sizes cannot be given with a MaskedBatch, which has its own.")
+        end = 0 if self.channels_first else -1
+        token_axes = range(end - len(self.kernel_size), end)
+        sizes = token_sizes("x", x, token_axes)
+        for axis, wraps in zip(token_axes, self._pattern().wrap, strict=True):
+            if wraps and x.data.ndim - 1 + axis in x.ragged_axes:
+                raise ValueError(
+                    f"a periodic axis cannot be ragged, got wrap={self.wrap} and "
+                    f"ragged_axes={x.ragged_axes}."
+                )
+        return sizes
+
     def _forward(
         self,
         parameters: Parameters,
@@ -70,17 +86,20 @@ class NeighborhoodMixin(AttentionMixin):
         context: Any,
         context_mask: Any,
         axis_name: Hashable,
-    ) -> Array:
+    ) -> Any:
         axes = len(self.kernel_size)
-        x = check_input(x, axes)
+        given, x = x, check_input(x, axes)
         self._check_features(x, in_features)
+        refuse_split(given, axis_name)
+        if isinstance(given, MaskedBatch):
+            sizes = self._sizes_of(given, sizes)
         x = jnp.moveaxis(x, self._feature_axis(), -1)
         batch, grid = x.shape[: -1 - axes], x.shape[-1 - axes : -1]
 
         ring = check_ring(axis_name, grid[0])
         indices = grid_positions(grid, ring)
         positions = choose_positions(positions, indices, x.shape[:-1], self.qk_transform)
-        real = token_mask = check_token_mask(token_mask, x.shape[:-1])
+        real = token_mask = check_token_mask(data_of(token_mask), x.shape[:-1])
         sizes = check_sizes(sizes, batch, whole_grid(grid, ring), self._pattern().wrap)
         if sizes is not None:
             over_batch = jnp.expand_dims(indices, range(len(batch)))
@@ -101,7 +120,7 @@ class NeighborhoodMixin(AttentionMixin):
             **self._options(parameters, context, context_mask, batch, in_features, qkv[0].dtype),
         )
         out = without_padding(parameters.projections["out"](out), real)
-        return jnp.moveaxis(out, -1, self._feature_axis())
+        return like(given, jnp.moveaxis(out, -1, self._feature_axis()))
 
 
 class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
@@ -177,20 +196,21 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
 
     def __call__(
         self,
-        x: Float[ArrayLike, "*batch_and_tokens in_features"],
+        x: Float[ArrayLike, "*batch_and_tokens in_features"] | MaskedBatch,
         *,
         token_mask: Bool[ArrayLike, "*batch_and_tokens"] | None = None,
         sizes: Int[ArrayLike, "*batch axes"] | None = None,
         positions: Int[ArrayLike, "*batch_and_tokens axes"] | None = None,
-        context: Float[ArrayLike, "*batch m in_features"] | None = None,
+        context: Float[ArrayLike, "*batch m in_features"] | MaskedBatch | None = None,
         context_mask: Bool[ArrayLike, "*batch m"] | None = None,
         axis_name: Hashable = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
-    ) -> Float[Array, "*batch_and_tokens in_features"]:
-        """Every query also sees `context`, through `key` and `value`. Padding gives zeros.
+    ) -> Any:
+        """Gives an array or a `MaskedBatch` like `x`, with zeros for padding.
 
-        `positions` replaces the tokens' indices for `qk_transform`.
+        Every query also sees `context`, through `key` and `value`. `positions` replaces the tokens'
+        indices for `qk_transform`.
         """
         return self._forward(
             self._parameters(deterministic, rngs),

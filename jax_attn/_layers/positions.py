@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32
 
+from jax_attn._layers.masked import data_of
 from jax_attn._ops import checks
 from jax_attn._ops.checks import Shape
 from jax_attn._ops.halos import Ring
@@ -39,7 +40,9 @@ def choose_positions(
         return jnp.broadcast_to(default, shape)
     if transform is None:
         raise ValueError("positions is read by qk_transform alone, and this layer has none.")
-    positions = checks.integers("positions", given)
+    positions = checks.integers("positions", data_of(given))
+    if shape[-1] == 1 and positions.shape == tokens:
+        positions = positions[..., None]
     if isinstance(positions, np.ndarray) and np.any(positions.astype(np.int32) != positions):
         raise ValueError(f"positions must fit int32, got up to {np.abs(positions).max()}.")
     layout = "[*batch, *tokens, token axes]"

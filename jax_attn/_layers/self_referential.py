@@ -15,6 +15,8 @@ from jax_attn._backends.operands import RATES
 from jax_attn._backends.sharding import dot_like_input
 from jax_attn._layers.attention import DEFAULT_KERNEL_INIT
 from jax_attn._layers.inputs import check_sequence, head_width, without_padding
+from jax_attn._layers.masked import data_of, like, sequence_mask
+from jax_attn._masked.batch import MaskedBatch
 from jax_attn._ops import checks
 from jax_attn._ops.self_referential import self_referential_attention
 
@@ -44,8 +46,15 @@ class SelfReferentialMixin:
         return_state: bool,
     ) -> Any:
         heads, dim, _ = weights.shape
-        x = check_sequence(x, heads * dim)
-        token_mask = checks.mask("token_mask", token_mask, x.shape[:-1], "[*batch, length]")
+        given, x = x, check_sequence(x, heads * dim)
+        steps = x.shape[:-1]
+        token_mask = checks.mask("token_mask", data_of(token_mask), steps, "[*batch, length]")
+        token_mask = sequence_mask("x", given, token_mask)
+        if reset is not None:  # it acts on masked steps too, but not beyond an example's end
+            reset = checks.mask(
+                "reset", data_of(reset), steps, "[*batch, length]", "Pass `reset != 0`."
+            )
+            reset = sequence_mask("x", given, reset)
         dtype = jnp.result_type(x, weights) if self.dtype is None else self.dtype
         x = without_padding(x, token_mask).astype(dtype).reshape(*x.shape[:-1], heads, dim)
         y, state = self_referential_attention(
@@ -57,7 +66,7 @@ class SelfReferentialMixin:
             return_state=True,
             backend=self.backend,
         )
-        out = project_out(y)
+        out = like(given, project_out(y))
         return (out, state) if checks.flag("return_state", return_state) else out
 
 
@@ -112,12 +121,12 @@ class SelfReferentialAttention(SelfReferentialMixin, nnx.Module):
 
     def __call__(
         self,
-        x: Float[ArrayLike, "*batch length in_features"],
+        x: Float[ArrayLike, "*batch length in_features"] | MaskedBatch,
         *,
         state: Float[ArrayLike, "*batch heads dim columns"] | None = None,
         token_mask: Bool[ArrayLike, "*batch length"] | None = None,
         reset: Bool[ArrayLike, "*batch length"] | None = None,
         return_state: bool = False,
     ) -> Any:
-        """Gives an array like `x` or, with `return_state`, that and the state for the next call."""
+        """Gives a result like `x` or, with `return_state`, that and the state for the next call."""
         return self._forward(self.weights[...], self.out, x, state, token_mask, reset, return_state)

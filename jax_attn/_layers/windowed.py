@@ -7,12 +7,14 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype, Initializer
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jax_attn._backends import Backend
 from jax_attn._layers.attention import DEFAULT_KERNEL_INIT, AttentionMixin, NnxAttention, Parameters
 from jax_attn._layers.inputs import check_sequence, without_padding
+from jax_attn._layers.masked import data_of, like, refuse_split, sequence_mask
 from jax_attn._layers.positions import QkTransform, choose_positions, grid_positions
+from jax_attn._masked.batch import MaskedBatch
 from jax_attn._ops import checks, decoding
 from jax_attn._ops.attention import check_token_mask
 from jax_attn._ops.checks import Shape
@@ -60,11 +62,13 @@ class WindowedMixin(AttentionMixin):
         context: Any,
         context_mask: Any,
         **whole_sequence: Any,
-    ) -> tuple[Array, Cache | None]:
+    ) -> tuple[Any, Cache | None]:
         """Decodes if there is a cache. Only otherwise can `whole_sequence` be used."""
-        x = check_sequence(x, in_features)
+        given, x = x, check_sequence(x, in_features)
+        refuse_split(given, whole_sequence["axis_name"])
+        whole_sequence = {name: data_of(value) for name, value in whole_sequence.items()}
         batch, length = x.shape[:-2], x.shape[-2]
-        token_mask = check_token_mask(token_mask, x.shape[:-1])
+        token_mask = sequence_mask("x", given, check_token_mask(data_of(token_mask), x.shape[:-1]))
         x = without_padding(x, token_mask)
         if cache is None:
             indices = grid_positions((length,), check_ring(whole_sequence["axis_name"], length))
@@ -87,7 +91,7 @@ class WindowedMixin(AttentionMixin):
             out = windowed_attention(*qkv, self.window, **options)
         else:
             out, cache = decoding.decode(cache, *qkv, self._pattern(), **options)
-        return without_padding(parameters.projections["out"](out), token_mask), cache
+        return like(given, without_padding(parameters.projections["out"](out), token_mask)), cache
 
 
 def _refuse_when_decoding(arguments: dict[str, Any]) -> None:
@@ -219,23 +223,24 @@ class WindowedAttention(WindowedMixin, NnxAttention):
 
     def __call__(
         self,
-        x: Float[ArrayLike, "*batch length in_features"],
+        x: Float[ArrayLike, "*batch length in_features"] | MaskedBatch,
         *,
         token_mask: Bool[ArrayLike, "*batch length"] | None = None,
         segment_ids: Int[ArrayLike, "*batch length"] | None = None,
         global_mask: Bool[ArrayLike, "*batch length"] | None = None,
-        positions: Int[ArrayLike, "*batch length 1"] | None = None,
-        context: Float[ArrayLike, "*batch m in_features"] | None = None,
+        positions: Int[ArrayLike, "..."] | None = None,
+        context: Float[ArrayLike, "*batch m in_features"] | MaskedBatch | None = None,
         context_mask: Bool[ArrayLike, "*batch m"] | None = None,
         axis_name: Hashable = None,
         decode: bool | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
-    ) -> Float[Array, "*batch length in_features"]:
-        """Every query also sees `context`, through `key` and `value`. Padding gives zeros.
+    ) -> Any:
+        """Gives an array or a `MaskedBatch` like `x`, with zeros for padding.
 
-        `positions` replaces the tokens' indices for `qk_transform`. When decoding, `x` continues
-        each example by any number of tokens, and the cache advances by the real ones.
+        Every query also sees `context`, through `key` and `value`. `positions` replaces the tokens'
+        indices for `qk_transform`. When decoding, `x` continues each example by any number of
+        tokens, and the cache advances by the real ones.
         """
         variables = [getattr(self, name) for name in Cache._fields]
         cache = None

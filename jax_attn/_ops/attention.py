@@ -22,6 +22,7 @@ from jax_attn._backends.operands import (
     Scoring,
     sum_dtype,
 )
+from jax_attn._backends.sharding import stack
 from jax_attn._ops import checks
 from jax_attn._ops.checks import Shape
 
@@ -193,10 +194,6 @@ def check_token_mask(token_mask: Any, shape: Shape) -> Array | None:
     return checks.mask("token_mask", token_mask, shape, "[*batch, *tokens]", _TOKEN_MASK_REMEDY)
 
 
-def _stack(arrays: Sequence[Any], axis: int) -> Array:
-    return jnp.stack(jnp.broadcast_arrays(*(jnp.asarray(x, jnp.int32) for x in arrays)), axis)
-
-
 def run_local_attention(
     operation: str,
     call: Attention,
@@ -232,9 +229,10 @@ def run_local_attention(
         bias=bias if bias is None else over_batch(bias.astype(sum_dtype(call.query.dtype)), 4),
     )
     frames = [*[Frame(0, 0, 1)] * missing, *frames]
+    rows = [stack([jnp.asarray(x, jnp.int32) for x in frame], -1) for frame in frames]
     steps = [(*[1] * missing, *(min(d, UNBOUNDED) for d in head)) for head in dilations]
     data = LocalData(
-        frames=over_batch(_stack([_stack(frame, -1) for frame in frames], -2), 2),
+        frames=over_batch(stack(rows, -2), 2),
         token_mask=on_grid(call.token_mask),
         segment_ids=on_grid(segment_ids),
         global_mask=on_grid(global_mask),

@@ -84,10 +84,15 @@ def one_or_each(
     return tuple(check(name, item) for item in value)
 
 
-def _array(name: str, value: Any) -> Any:
+def as_array(name: str, value: Any) -> Any:
     """Lists become NumPy arrays where they can, so that their integers keep all their bits."""
     if isinstance(value, Array | np.ndarray):
         return value
+    if type(value).__name__ == "MaskedBatch":
+        raise TypeError(
+            f"{name} must be an array, got a MaskedBatch. Pass its data with its mask, or use a "
+            "layer or jax_attn.batched."
+        )
     try:
         traced = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
         array = jnp.asarray(value) if traced or hasattr(value, "__jax_array__") else np.array(value)
@@ -105,7 +110,7 @@ def shaped(name: str, array: Array, shape: Shape, layout: str) -> Array:
 
 
 def floats(name: str, value: object) -> Array:
-    array = _array(name, value)
+    array = as_array(name, value)
     if array.dtype not in _FLOATS:
         raise TypeError(
             f"{name} must be float32, bfloat16, float16 or float64, got {array.dtype}. "
@@ -127,7 +132,7 @@ def floats_like(name: str, value: object, query: Array) -> Array:
 def mask(name: str, value: object, shape: Shape, layout: str, remedy: str = "") -> Array | None:
     if value is None:
         return None
-    array = _array(name, value)
+    array = as_array(name, value)
     if array.dtype != bool:
         # Under jit the values are unknown, so no convention could be told from another.
         remedy = (
@@ -139,7 +144,7 @@ def mask(name: str, value: object, shape: Shape, layout: str, remedy: str = "") 
 
 def integers(name: str, value: object) -> Any:
     """A NumPy or JAX array, of whatever width it came in."""
-    array = _array(name, value)
+    array = as_array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(
             f"{name} must hold integers, got {array.dtype}. Convert it with .astype(jnp.int32)."

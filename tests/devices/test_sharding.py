@@ -144,7 +144,9 @@ def mapped_over_devices(case, specs, **settings):
 # Within `shard_map` a call knows only its own examples and heads, so these have no dropout.
 LOCAL = {
     "windowed": cases.windowed(20, 3, batch=(4,), heads=4, kv_heads=2, bias=True, global_mask=0.2),
-    "neighborhood": cases.neighborhood((6, 7), (3, 3), batch=(4,), bias=True, token_mask=0.8),
+    "neighborhood": cases.neighborhood(
+        (6, 7), (3, 3), batch=(4,), bias=True, token_mask=0.8, sizes=[[6, 7], [4, 5]] * 2
+    ),
     "self_referential": CASES["self_referential"],
 }
 
@@ -173,11 +175,9 @@ def test_shard_map_over_a_part_of_the_mesh(kind, backend, check_vma):
 def test_vmap_over_a_split_axis(kind, backend_name):
     case, mesh = LOCAL["neighborhood"], make_mesh(kind, data=2, model=2)
 
-    def mapped(query, key, value, token_mask, **options):
-        attend = functools.partial(jax_attn.neighborhood_attention, **options)
-        return jax.vmap(lambda q, k, v, m: attend(q, k, v, token_mask=m))(
-            query, key, value, token_mask
-        )
+    def mapped(**arguments):
+        arrays = {name: arguments.pop(name) for name in ("query", "key", "value", *case.data)}
+        return jax.vmap(functools.partial(jax_attn.neighborhood_attention, **arguments))(**arrays)
 
     with jax.set_mesh(mesh):
         traffic, _ = compile_and_check(

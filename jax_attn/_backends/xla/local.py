@@ -10,13 +10,13 @@ from jax_attn import _dropout
 from jax_attn._backends import results
 from jax_attn._backends.operands import AXES, LocalData, LocalInputs, LocalSpec, sum_dtype
 from jax_attn._backends.xla.global_tokens import add_global_tokens
-from jax_attn._backends.xla.loops import over_examples, require_known
+from jax_attn._backends.xla.loops import over_examples, require_known_sizes
 from jax_attn._backends.xla.softmax import Keys, Queries, attend_to_all, merge, normalize, take
 from jax_attn._backends.xla.windows import attend_in_windows
 
 
 def local_attention(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tuple[Array, Array]:
-    require_known("query's and key's token axes", *(x.shape[-AXES - 2 : -2] for x in inputs[:2]))
+    require_known_sizes(inputs)
     out, lse = results.local_attention(inputs, spec, traced=False)
     if inputs.query.size == 0:
         return jnp.zeros_like(out), jnp.full_like(lse, -jnp.inf)

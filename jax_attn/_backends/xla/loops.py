@@ -14,11 +14,17 @@ def ceil_div(a: Any, b: Any) -> Any:
     return -(-a // b)
 
 
-def require_known(name: str, *shapes: tuple[int, ...]) -> None:
-    if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
+def can_tile(inputs: Any) -> bool:
+    sizes = (size for x in jax.tree.leaves(inputs) for size in x.shape[len(inputs.batch) :])
+    return not any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def require_known_sizes(inputs: Any) -> None:
+    if not can_tile(inputs):
         raise ValueError(
-            f"the 'xla' back end cuts tokens into tiles, so {name} cannot be symbolic. Export one "
-            "program for each padded length, and mask the padding."
+            "the 'xla' back end cuts tokens into tiles, so sizes within an example cannot be "
+            "symbolic. Export one program for each padded length or, with batched, take "
+            "derivatives outside it."
         )
 
 

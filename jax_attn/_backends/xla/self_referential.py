@@ -10,13 +10,13 @@ from jax import Array
 
 from jax_attn._backends import results
 from jax_attn._backends.operands import RATES, RecurrenceData, RecurrenceInputs, RecurrenceSpec
-from jax_attn._backends.xla.loops import join, over_examples, require_known, split
+from jax_attn._backends.xla.loops import join, over_examples, require_known_sizes, split
 
 
 def self_referential_attention(
     inputs: RecurrenceInputs, data: RecurrenceData, spec: RecurrenceSpec
 ) -> tuple[Array, Array]:
-    require_known("x's length", inputs.x.shape[-3:-2])
+    require_known_sizes(inputs)
     if inputs.x.size == 0:
         y, _ = results.self_referential_attention(inputs, spec, traced=False)
         return jnp.zeros_like(y), inputs.weights if inputs.state is None else inputs.state

@@ -1,0 +1,195 @@
+"""The container of padded examples."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import GetAttrKey
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int32, Shaped
+
+from jax_attn._ops import checks
+from jax_attn._ops.checks import Shape
+
+
+def _check_axes(ragged_axes: Any, rank: int) -> tuple[int, ...]:
+    given = ragged_axes if checks.is_sequence(ragged_axes) else [ragged_axes]
+    axes = [checks.integer("ragged_axes", axis, minimum=-max(rank, 1)) for axis in given]
+    axes = [axis + rank if axis < 0 else axis for axis in axes]
+    if not axes or axes != sorted(set(axes)) or not 0 <= axes[0] <= axes[-1] < rank:
+        raise ValueError(
+            f"ragged_axes must be one or more of an example's {rank} axes, in increasing order; "
+            f"got {ragged_axes!r}."
+        )
+    return tuple(axes)
+
+
+def check_examples(examples: Any, ragged_axes: Any) -> tuple[list[Any], tuple[int, ...]]:
+    """Gives them as arrays, which differ along the ragged axes alone."""
+    arrays = [checks.as_array(f"example {i}", x) for i, x in enumerate(examples)]
+    if not arrays:
+        raise ValueError("there must be at least one example, to give the batch its shape.")
+    first = arrays[0].shape
+    axes = _check_axes(ragged_axes, len(first))
+    for i, x in enumerate(arrays):
+        if x.ndim != len(first):
+            raise ValueError(
+                f"examples must have the same number of axes, got {first} for example 0 and "
+                f"{x.shape} for example {i}."
+            )
+        for axis in set(range(x.ndim)).difference(axes):
+            if x.shape[axis] != first[axis]:
+                raise ValueError(
+                    f"examples must agree on axis {axis}, which is not in ragged_axes={axes}; got "
+                    f"{first} for example 0 and {x.shape} for example {i}."
+                )
+    return arrays, axes
+
+
+def common_dtype(arrays: Sequence[Any]) -> np.dtype:
+    """An empty list counts as float64 in NumPy, and should not turn token ids into floats."""
+    dtypes = {x.dtype for x in [x for x in arrays if x.size] or arrays}
+    dtype = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, dtypes))
+    for i, x in enumerate(arrays):
+        is_cut = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and dtype.kind in "iu"
+        if is_cut and np.any(x.astype(dtype) != x):
+            raise ValueError(
+                f"example {i} holds integers that {dtype} cannot. Renumber them, or turn on "
+                "jax_enable_x64."
+            )
+    return dtype
+
+
+def _padded_lengths(sizes: np.ndarray, axes: Shape, pad_to: Any, multiple: Any) -> list[int]:
+    def optional(name: str, value: object) -> int | None:
+        return None if value is None else checks.positive(name, value)
+
+    exact = checks.one_or_each("pad_to", pad_to, len(axes), "ragged axis", optional)
+    steps = checks.one_or_each("pad_to_multiple_of", multiple, len(axes), "ragged axis", optional)
+    lengths = []
+    for axis, column, length, step in zip(axes, sizes.T, exact, steps, strict=True):
+        longest = int(column.max())
+        if length is not None and step is not None:
+            raise ValueError(f"axis {axis} takes pad_to or pad_to_multiple_of, not both.")
+        if length is not None and longest > length:
+            raise ValueError(
+                f"example {column.argmax()} has {longest} along axis {axis}, which exceeds "
+                f"pad_to={pad_to!r}. Raise pad_to, or use pad_to_multiple_of."
+            )
+        lengths.append(length or longest + -longest % (step or 1))
+    return lengths
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
+class MaskedBatch:
+    """Examples of different sizes, padded to one shape. A pytree of `data` and `sizes`.
+
+    Attributes:
+        data: `[batch, *example]`. Each example starts at index 0 of every axis. The padding after
+            it may hold anything, NaN included.
+        sizes: int32 `[batch, len(ragged_axes)]`: each example's own size along those axes.
+        ragged_axes: The axes of an example along which sizes differ. The batch axis is not counted.
+    """
+
+    data: Shaped[Array, "batch *example"]
+    sizes: Int32[Array, "batch ragged"]
+    ragged_axes: tuple[int, ...]
+
+    def __init__(
+        self, data: ArrayLike, sizes: ArrayLike, ragged_axes: int | Sequence[int] = (0,)
+    ) -> None:
+        """With one ragged axis, `sizes` may be `[batch]`. Traced ones are clamped to the data."""
+        array, counts = jnp.asarray(checks.as_array("data", data)), checks.integers("sizes", sizes)
+        axes = _check_axes(ragged_axes, max(array.ndim - 1, 0))
+        counts = counts[:, None] if counts.ndim == 1 and len(axes) == 1 else counts
+        checks.shaped("sizes", counts, (len(array), len(axes)), "[batch, len(ragged_axes)]")
+        padded = np.array([[array.shape[1 + axis] for axis in axes]], np.int32)
+        if isinstance(counts, jax.core.Tracer):
+            counts = checks.positions("sizes", counts).clip(0, padded)
+        elif np.any((np.asarray(counts) < 0) | (np.asarray(counts) > padded)):
+            raise ValueError(
+                f"sizes must be from 0 to the padded {padded[0].tolist()}, got {counts.tolist()}."
+            )
+        self._set(array, jnp.asarray(counts, jnp.int32), axes)
+
+    def _set(self, data: Any, sizes: Any, ragged_axes: tuple[int, ...]) -> None:
+        vars(self).update(data=data, sizes=sizes, ragged_axes=ragged_axes)
+
+    def tree_flatten_with_keys(self) -> tuple[Any, tuple[int, ...]]:
+        leaves = (GetAttrKey("data"), self.data), (GetAttrKey("sizes"), self.sizes)
+        return leaves, self.ragged_axes
+
+    @classmethod
+    def tree_unflatten(cls, ragged_axes: tuple[int, ...], leaves: Iterable[Any]) -> Self:
+        """Checks nothing, since JAX also puts axes, shardings and gradients here."""
+        batch = object.__new__(cls)
+        data, sizes = leaves
+        batch._set(data, sizes, ragged_axes)
+        return batch
+
+    @classmethod
+    def from_list(
+        cls,
+        examples: Iterable[ArrayLike],
+        ragged_axes: int | Sequence[int] = (0,),
+        pad_to: int | Sequence[int | None] | None = None,
+        *,
+        pad_to_multiple_of: int | Sequence[int | None] | None = None,
+    ) -> Self:
+        """Pads sequences, images or videos with zeros. Nothing is ever cut off.
+
+        Args:
+            examples: Arrays that differ along `ragged_axes` alone.
+            ragged_axes: Such as `(0,)` for sequences and `(0, 1)` for images.
+            pad_to: The padded size, for all ragged axes or for each. By default, the largest
+                example's. Each padded shape compiles once.
+            pad_to_multiple_of: Rounds the largest example's size up instead.
+        """
+        arrays, axes = check_examples(examples, ragged_axes)
+        sizes = np.array([[x.shape[axis] for axis in axes] for x in arrays], np.int32)
+        padded = dict(
+            zip(axes, _padded_lengths(sizes, axes, pad_to, pad_to_multiple_of), strict=True)
+        )
+        shape = [padded.get(axis, size) for axis, size in enumerate(arrays[0].shape)]
+        dtype = common_dtype(arrays)
+        # In NumPy where it can be, since JAX would compile for each new size.
+        xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in arrays) else np
+        rows = [
+            xp.pad(xp.asarray(x, dtype), [(0, n - m) for n, m in zip(shape, x.shape, strict=True)])
+            for x in arrays
+        ]
+        return cls(xp.stack(rows), sizes, axes)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    @property
+    def mask(self) -> Bool[Array, "batch *ragged"]:
+        """True within each example. It has the batch axis and the ragged ones."""
+        shape = (len(self), *(self.data.shape[1 + axis] for axis in self.ragged_axes))
+        inside = (
+            jax.lax.broadcasted_iota(jnp.int32, shape, 1 + i)
+            < jnp.expand_dims(self.sizes[:, i], range(1, len(shape)))
+            for i in range(len(self.ragged_axes))
+        )
+        return functools.reduce(operator.and_, inside)
+
+    def to_list(self) -> list[Array]:
+        """The examples without their padding. Under `jit` their sizes are unknown, so it fails."""
+        if isinstance(self.sizes, jax.core.Tracer):
+            raise TypeError(
+                "to_list needs sizes that are known, and these are traced. Call it outside jit, or "
+                "use jax_attn.batched to work on each example."
+            )
+        data: Any = self.data if isinstance(self.data, jax.core.Tracer) else np.asarray(self.data)
+        examples = []
+        for i, sizes in enumerate(np.asarray(self.sizes).tolist()):
+            ends = dict(zip(self.ragged_axes, sizes, strict=True))
+            examples.append(data[i, *(slice(ends.get(axis)) for axis in range(data.ndim - 1))])
+        return jax.device_put(examples)

@@ -1,0 +1,140 @@
+"""Runs a jaxpr with symbolic sizes on one example's padded arrays.
+
+Real values start at index 0 of every axis. The padding may hold anything, in values and in
+gradients alike, so that most operations need no mask. A rule that mixes positions along a ragged
+axis, or whose transpose does, fills the padding of what goes in and of what comes out.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
+
+import jax.numpy as jnp
+from jax import Array
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+
+from jax_attn._backends.sharding import vary_over
+from jax_attn._masked.sizes import Dim, Sizes, is_ragged, ragged_axes
+
+Rule = Callable[..., Any]
+
+_RULES: dict[str, Rule] = {}
+
+
+def rule(*primitives: str) -> Callable[[Rule], Rule]:
+    """Registers `function(op, *operands)`. By name, since JAX exports only some primitives."""
+
+    def register(function: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(primitives, function))
+        return function
+
+    return register
+
+
+class Op:
+    """One equation. Its shapes are symbolic."""
+
+    def __init__(self, equation: JaxprEqn, sizes: Sizes) -> None:
+        self.equation, self.sizes = equation, sizes
+        self.name, self.params = equation.primitive.name, equation.params
+        self.shapes = [getattr(v.aval, "shape", ()) for v in equation.invars]
+        self.out_shapes = [getattr(v.aval, "shape", ()) for v in equation.outvars]
+
+    @property
+    def out_shape(self) -> tuple[Dim, ...]:
+        return self.out_shapes[0]
+
+    @property
+    def out_dtype(self) -> Any:
+        return getattr(self.equation.outvars[0].aval, "dtype", None)
+
+    @property
+    def where(self) -> str:
+        return f"{self.name} at {source_info_util.summarize(self.equation.source_info)}"
+
+    def bind(self, *operands: Any, **changes: Any) -> Any:
+        primitive = self.equation.primitive
+        return primitive.bind(*operands, **primitive.get_bind_params(self.params | changes))
+
+    def clean(self, result: Array) -> Array:
+        """Keeps the gradient of a result's padding from going any further."""
+        result = self.sizes.fit(result, self.out_shape)
+        is_float = jnp.issubdtype(result.dtype, jnp.inexact)
+        return self.sizes.fill(result, self.out_shape) if is_float else result
+
+    def refuse(self, shape: Sequence[Dim], axis: int) -> NoReturn:
+        raise ValueError(
+            f"batched cannot run {self.where} on ragged axis {axis} of an array of shape "
+            f"{tuple(shape)}: its result would depend on the padding. Call it outside batched, on "
+            "the examples from to_list() or with their mask."
+        )
+
+    def require_fixed(self, shape: Sequence[Dim], axes: Iterable[int] | None = None) -> None:
+        for axis in ragged_axes(shape, axes):
+            self.refuse(shape, axis)
+
+
+def _dims(equation: JaxprEqn) -> list[Dim]:
+    variables = [*equation.invars, *equation.outvars]
+    return [dim for v in variables for dim in getattr(v.aval, "shape", ())]
+
+
+def _is_ragged(equation: JaxprEqn) -> bool:
+    # No pytree utility here: parameters hold objects that must not be flattened.
+    def has_symbols(value: Any) -> bool:
+        return any(map(has_symbols, value)) if isinstance(value, tuple | list) else is_ragged(value)
+
+    inner = (e for jaxpr in jaxprs_in_params(equation.params) for e in jaxpr.eqns)
+    return has_symbols([_dims(equation), *equation.params.values()]) or any(map(_is_ragged, inner))
+
+
+def _unknown(op: Op, *operands: Any) -> NoReturn:
+    for shape in (*op.shapes, *op.out_shapes):
+        op.require_fixed(shape)
+    raise ValueError(f"batched cannot run {op.where}, which uses the size of a ragged axis.")
+
+
+def _watch_axes(op: Op) -> None:
+    """What is cut from an empty example may stay empty, but cannot grow again."""
+    old = {str(dim): dim for shape in op.shapes for dim in shape if is_ragged(dim)}
+    for dim in (d for shape in op.out_shapes for d in shape if is_ragged(d) and str(d) not in old):
+        for name in old.keys() & op.sizes.fragile.keys():
+            op.sizes.require_sound(old[name], op.where, unless_empty=dim)
+        if op.sizes.largest(-dim) > 0:
+            op.sizes.fragile[str(dim)] = dim
+
+
+def _apply(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
+    is_call = any(True for _ in jaxprs_in_params(op.params))
+    # In a `shard_map`, everything varies as the sizes do. Calls were traced otherwise.
+    is_stale = op.sizes.varying and op.name in _RULES and (is_call or op.name == "pvary")
+    if not is_stale and not _is_ragged(op.equation):
+        results = op.bind(*operands)
+    else:
+        if not is_call:
+            _watch_axes(op)
+        results = _RULES.get(op.name, _unknown)(op, *map(jnp.asarray, operands))
+    return results if op.equation.primitive.multiple_results else [results]
+
+
+def evaluate(jaxpr: Any, sizes: Sizes, operands: Sequence[Any], consts: Any = None) -> list[Any]:
+    """`jaxpr` may be closed, and then `consts` stand in for its own."""
+    consts = getattr(jaxpr, "consts", ()) if consts is None else consts
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    given = vary_over([*consts, *operands], sizes.varying)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+
+    def read(variable: Any) -> Any:
+        value = variable.val if isinstance(variable, Literal) else values[variable]
+        return vary_over(value, sizes.varying)
+
+    for equation in jaxpr.eqns:
+        source = equation.source_info
+        names = source_info_util.current_name_stack() + source.name_stack
+        with (
+            source_info_util.user_context(source.traceback, name_stack=names),
+            equation.ctx.manager,
+        ):
+            results = _apply(Op(equation, sizes), list(map(read, equation.invars)))
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))

@@ -1,0 +1,144 @@
+"""`batched`: from a function of one example to a function of padded batches."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.errors
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import InconclusiveDimensionOperation
+
+from jax_attn._masked.batch import MaskedBatch
+from jax_attn._masked.modules import Modules, is_module
+from jax_attn._masked.program import Batch, Program, example_types, size_sharings
+
+# How many functions deep to look for a module that is closed over and changed.
+_CLOSURE_DEPTH = 3
+
+
+def batched(
+    function: Callable[..., Any], in_axes: int | Sequence[int | None] = 0
+) -> Callable[..., Any]:
+    """Lifts a function of one example to batches of examples of different sizes.
+
+    `batched(f)(batch)` equals `[f(x) for x in batch.to_list()]`, in values and gradients, and runs
+    as one compiled program on the padded data. It is to Matchbox (Bradbury and Fu, 2018) as `vmap`
+    is to a loop: layers need no wrappers, since masks are kept for each primitive. One that cannot
+    respect a ragged axis raises an error.
+
+    Args:
+        function: Sees a symbolic size on each ragged axis. It may compute with that size, but not
+            branch or loop on it in Python.
+        in_axes: 0 or None, for all positional arguments or for each. With 0, as for keywords, each
+            `MaskedBatch` or array in the argument holds one entry for each example. With None,
+            all examples share it. NNX modules, and whatever is not an array, are always shared.
+
+    Returns:
+        A function whose results are a `MaskedBatch` where they have a ragged axis, and otherwise
+        stacked arrays.
+    """
+    if not callable(function):
+        raise TypeError(f"batched takes a function of one example, got {type(function).__name__}.")
+    axes = in_axes if isinstance(in_axes, Sequence) else [in_axes]
+    if any(axis is not None and (type(axis) is not int or axis != 0) for axis in axes):
+        raise ValueError(f"in_axes must be 0 or None, or one for each argument; got {in_axes!r}.")
+
+    @functools.wraps(function, updated=())
+    def lifted(*args: Any, **kwargs: Any) -> Any:
+        call = _Call(function, args, kwargs, in_axes)
+        try:
+            modules = Modules(call.shared, depth=0)
+            program, structure = call.trace(modules)
+        except flax.errors.TraceContextError:
+            modules = Modules(call.shared, _CLOSURE_DEPTH)
+            program, structure = call.trace(modules)
+        results, counts = program(call.batches, modules.counts)
+        if counts is not None:
+            modules.advance(counts)
+        return structure.unflatten(results)
+
+    return lifted
+
+
+class _Call:
+    """The arguments, as those with an entry for each example and the rest."""
+
+    def __init__(self, function: Any, args: Any, kwargs: Any, in_axes: Any) -> None:
+        axes = in_axes if isinstance(in_axes, Sequence) else [in_axes] * len(args)
+        if len(axes) != len(args):
+            raise ValueError(
+                f"in_axes={in_axes!r} must have one entry for each of {len(args)} arguments."
+            )
+        self._is_mapped = [axis is not None for axis in axes]
+        mapped = [
+            x if is_mapped else None for x, is_mapped in zip(args, self._is_mapped, strict=True)
+        ]
+        named, self._structure = jax.tree.flatten_with_path(
+            (mapped, kwargs), is_leaf=lambda x: isinstance(x, MaskedBatch) or is_module(x)
+        )
+        batches = {
+            i: x
+            for i, (_, x) in enumerate(named)
+            if isinstance(x, MaskedBatch | Array | np.ndarray)
+        }
+        _check_lengths({jax.tree_util.keystr(named[i][0][1:]): x for i, x in batches.items()})
+        self._places = list(batches)
+        self.batches: list[Batch] = [
+            x if isinstance(x, MaskedBatch) else jnp.asarray(x) for x in batches.values()
+        ]
+        self.shared = (
+            function,
+            [None if is_mapped else x for x, is_mapped in zip(args, self._is_mapped, strict=True)],
+            [None if i in batches else x for i, (_, x) in enumerate(named)],
+        )
+
+    def _on_example(self, example: Sequence[Array], shared: Any) -> Any:
+        function, unmapped, others = shared
+        leaves = dict(enumerate(others)) | dict(zip(self._places, example, strict=True))
+        mapped, kwargs = jax.tree.unflatten(self._structure, leaves.values())
+        args = [
+            a if own else b for own, a, b in zip(self._is_mapped, mapped, unmapped, strict=True)
+        ]
+        return function(*args, **kwargs)
+
+    def trace(self, modules: Modules) -> tuple[Program, Any]:
+        """Also gives the results' structure.
+
+        Under `jit` nothing tells whether two arguments have the same sizes. They are taken to only
+        if the function cannot be traced otherwise, and the program then checks it.
+        """
+
+        def run(example: Sequence[Array], counts: Sequence[Array]) -> tuple[Any, Any]:
+            return modules.call(functools.partial(self._on_example, example), counts)
+
+        errors = []
+        for sharing in size_sharings(self.batches):
+            types = example_types(self.batches, sharing)
+            try:
+                jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(types, modules.counts)
+            except (TypeError, ValueError, IndexError, InconclusiveDimensionOperation) as error:
+                errors.append(error)
+            else:
+                return Program(jaxpr, sharing, shapes[1] is not None), jax.tree.structure(shapes[0])
+        # With the most sizes shared, what is left is the function's own fault.
+        errors[-1].add_note(
+            "jax_attn.batched traced this with symbolic sizes: batch0_axis1 is the size along "
+            "ragged axis 1 of the first batched array. Python cannot branch or loop on such a "
+            "size. Use lax.cond, lax.scan or jnp.where, and jnp.asarray(size) as a number or index."
+        )
+        raise errors[-1]
+
+
+def _check_lengths(batches: dict[str, Any]) -> None:
+    shapes = {
+        name: (x.data if isinstance(x, MaskedBatch) else x).shape for name, x in batches.items()
+    }
+    if len({shape[:1] for shape in shapes.values()}) != 1 or () in shapes.values():
+        raise ValueError(
+            "batched needs one or more arrays or MaskedBatches, which start with the same batch "
+            f"axis; got shapes {shapes}. Close over an array that the examples share, or give it "
+            "in_axes=None."
+        )

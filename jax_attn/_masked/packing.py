@@ -1,0 +1,104 @@
+"""Short sequences laid end to end, so that little of a batch is padding."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int32, Shaped
+
+from jax_attn._masked.batch import MaskedBatch, check_examples, common_dtype
+from jax_attn._ops import checks
+
+
+class Packed(NamedTuple):
+    """Rows of sequences. The masks are named after the layers' keywords that take them."""
+
+    data: Shaped[Array, "rows length *features"]
+    token_mask: Bool[Array, "rows length"]
+    segment_ids: Int32[Array, "rows length"]  # each token's sequence, or -1 for padding
+    reset: Bool[Array, "rows length"]  # true at each sequence's first token
+    positions: Int32[Array, "rows length"]  # within the sequence
+    num_sequences: Int32[Array, ""]  # an array, so that a new number does not recompile
+
+
+def _first_fit(lengths: Sequence[int], capacity: int) -> tuple[list[int], int]:
+    """Each sequence's start in the flattened rows, and the number of rows. The longest go first."""
+    starts, used, rows = [0] * len(lengths), np.zeros(len(lengths), np.int64), 1
+    for i in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+        row = int(np.argmax(used[: rows + 1] + lengths[i] <= capacity))
+        starts[i] = row * capacity + int(used[row])
+        used[row] += lengths[i]
+        rows = max(rows, row + 1) if lengths[i] else rows
+    return starts, rows
+
+
+def pack(
+    sequences: Iterable[ArrayLike] | MaskedBatch,
+    length: int | None = None,
+    *,
+    rows: int | None = None,
+) -> Packed:
+    """Lays sequences end to end in rows. None is split between rows, or cut off.
+
+    Args:
+        sequences: Arrays that differ along their first axis alone.
+        length: Of a row. By default, the longest sequence's.
+        rows: Pads the result to so many, which keeps its shape fixed from batch to batch.
+    """
+    if isinstance(sequences, MaskedBatch):
+        if sequences.ragged_axes != (0,):
+            raise ValueError(f"pack needs ragged_axes=(0,), got {sequences.ragged_axes}.")
+        sequences = sequences.to_list()
+    arrays, _ = check_examples(sequences, ragged_axes=(0,))
+    lengths = [len(x) for x in arrays]
+    length = max(*lengths, 1) if length is None else checks.positive("length", length)
+    if max(lengths) > length:
+        raise ValueError(
+            f"sequence {np.argmax(lengths)} has {max(lengths)} tokens, which exceeds a row's "
+            f"length={length}. Raise length, or split that sequence."
+        )
+    starts, needed = _first_fit(lengths, length)
+    rows = needed if rows is None else checks.positive("rows", rows)
+    if rows < needed:
+        raise ValueError(f"these sequences take {needed} rows of {length}, which exceeds {rows=}.")
+
+    ids, positions = np.full(rows * length, -1, np.int32), np.zeros(rows * length, np.int32)
+    for i, (start, size) in enumerate(zip(starts, lengths, strict=True)):
+        ids[start : start + size], positions[start : start + size] = i, np.arange(size)
+    real, dtype, features = ids >= 0, common_dtype(arrays), arrays[0].shape[1:]
+
+    xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in arrays) else np
+    tokens = xp.concatenate([xp.asarray(x, dtype) for x in (*arrays, np.zeros((1, *features)))])
+    firsts = np.cumsum([0, *lengths])  # the last is that of the zeros, which the id -1 picks
+    fields = tokens[firsts[ids] + positions], real, ids, real & (positions == 0), positions
+    in_rows = (x.reshape(rows, length, *x.shape[1:]) for x in fields)
+    return Packed._make(map(jax.device_put, [*in_rows, np.int32(len(arrays))]))
+
+
+def unpack(packed: Packed, data: ArrayLike | None = None) -> list[Array]:
+    """The sequences that `pack` was given, in their order.
+
+    Args:
+        packed: As `pack` gave it. Under `jit` its sizes are unknown, so this fails.
+        data: `[rows, length, ...]`, such as a model's output, to unpack instead of `packed.data`.
+    """
+    if not isinstance(packed, Packed):
+        raise TypeError(f"packed must be what pack returned, got {type(packed).__name__}.")
+    if isinstance(packed.segment_ids, jax.core.Tracer):
+        raise TypeError(
+            "unpack needs sizes that are known, and these are traced. Call it outside jit."
+        )
+    ids = np.asarray(packed.segment_ids)
+    array = checks.as_array("data", packed.data if data is None else data)
+    if array.shape[:2] != ids.shape:
+        raise ValueError(f"data must start with [rows, length] = {ids.shape}, got {array.shape}.")
+    array = array if isinstance(array, jax.core.Tracer) else np.asarray(array)
+    tokens = array.reshape(ids.size, *array.shape[2:])
+    found, starts, sizes = np.unique(ids, return_index=True, return_counts=True)
+    spans = {i: slice(a, a + n) for i, a, n in zip(found.tolist(), starts, sizes, strict=True)}
+    return jax.device_put(
+        [tokens[spans.get(i, slice(0))] for i in range(int(packed.num_sequences))]
+    )

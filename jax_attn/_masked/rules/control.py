@@ -1,0 +1,79 @@
+"""Loops and branches. `vmap` gives each example its own way through `cond` and `while_loop`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_attn._masked.interpreter import Op, evaluate, rule
+from jax_attn._masked.sizes import is_ragged
+
+
+def _choose(condition: Array, these: Sequence[Array], those: Sequence[Array]) -> list[Array]:
+    return [jnp.where(condition, a, b) for a, b in zip(these, those, strict=True)]
+
+
+def _count_stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    """Versions of JAX describe a scan's operands differently, but the ranks always tell."""
+    return sum(len(shape) > aval.ndim for shape, aval in zip(outer, inner, strict=True))
+
+
+@rule("scan")
+def _scan(op: Op, *operands: Array) -> list[Array]:
+    body, length, reverse = op.params["jaxpr"], op.params["length"], op.params["reverse"]
+    first_x = len(operands) - _count_stacked(op.shapes, body.in_avals)
+    carries = len(op.out_shapes) - _count_stacked(op.out_shapes, body.out_avals)
+    consts, xs = operands[: first_x - carries], operands[first_x:]
+    initial = list(operands[first_x - carries : first_x])
+    scan = functools.partial(
+        jax.lax.scan, length=op.sizes.extent(length), reverse=reverse, unroll=op.params["unroll"]
+    )
+
+    def step(carry: Sequence[Array], x: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        results = evaluate(body, op.sizes, [*consts, *carry, *x])
+        return results[:carries], results[carries:]
+
+    if not is_ragged(length):
+        final, ys = scan(step, initial, xs)
+        return [*final, *ys]
+
+    # A padded step repeats the first real one, and its results are dropped. On any other values
+    # the body's derivative might be NaN, which a gradient of 0 would carry into the weights.
+    first = jnp.maximum(op.sizes.true(length) - 1, 0) if reverse else 0
+    xs = tuple(
+        op.sizes.fill(x, shape, op.sizes.fill(x, shape)[first][None], axes=[0])
+        for x, shape in zip(xs, op.shapes[first_x:], strict=True)
+    )
+
+    def masked_step(carry: list[Array], item: Any) -> tuple[list[Array], list[Array]]:
+        is_real, x = item
+        new, y = step(carry if reverse else _choose(is_real, carry, initial), x)
+        return _choose(is_real, new, carry), y
+
+    final, ys = scan(masked_step, initial, (op.sizes.mask([length]), xs))
+    return [*final, *map(op.sizes.fill, ys, op.out_shapes[carries:])]
+
+
+@rule("cond")
+def _cond(op: Op, index: Array, *operands: Array) -> list[Array]:
+    if op.params.get("branches_platforms") is not None:
+        raise ValueError(f"batched cannot run platform_dependent, a {op.where}, on a ragged axis.")
+    branches = [functools.partial(evaluate, branch, op.sizes) for branch in op.params["branches"]]
+    return jax.lax.switch(index, branches, operands)
+
+
+@rule("while")
+def _while(op: Op, *operands: Array) -> list[Array]:
+    for_test = op.params["cond_nconsts"]
+    for_both = for_test + op.params["body_nconsts"]
+
+    def test(carry: list[Array]) -> Array:
+        return evaluate(op.params["cond_jaxpr"], op.sizes, [*operands[:for_test], *carry])[0]
+
+    def body(carry: list[Array]) -> list[Array]:
+        return evaluate(op.params["body_jaxpr"], op.sizes, [*operands[for_test:for_both], *carry])
+
+    return jax.lax.while_loop(test, body, list(operands[for_both:]))

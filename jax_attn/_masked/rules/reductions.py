@@ -1,0 +1,51 @@
+"""Sums of every kind along a ragged axis. The padding takes the value that changes none."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_attn._masked.interpreter import Op, rule
+from jax_attn._masked.sizes import ragged_axes
+
+
+def identity(primitive: str, dtype: Any) -> Any:
+    """Of a reduction, cumulative or windowed too, that is known by its name's ending."""
+    if primitive.endswith("prod"):
+        return 1
+    if primitive.endswith("and"):
+        return ~jnp.zeros((), dtype)
+    if not primitive.endswith(("max", "min", "logsumexp")):
+        return 0
+    lowest: Any
+    highest: Any
+    if jnp.issubdtype(dtype, bool):
+        lowest, highest = False, True
+    elif jnp.issubdtype(dtype, jnp.integer):
+        lowest, highest = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    else:
+        lowest, highest = -jnp.inf, jnp.inf
+    return highest if primitive.endswith("min") else lowest
+
+
+@rule(*(f"reduce_{kind}" for kind in ("sum", "prod", "max", "min", "and", "or", "xor")))
+@rule("argmax", "argmin")
+def _reduce(op: Op, x: Array) -> Array:
+    return op.bind(op.sizes.fill(x, op.shapes[0], identity(op.name, x.dtype), op.params["axes"]))
+
+
+@rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+def _accumulate(op: Op, x: Array) -> Array:
+    axis = op.params["axis"]
+    if not ragged_axes(op.out_shape, [axis]):
+        return op.bind(x)
+    neutral = identity(op.name, x.dtype)
+    if op.name == "cumlogsumexp":
+        neutral = jnp.finfo(x.dtype).min  # between two infinities its derivative is NaN
+    return op.clean(op.bind(op.sizes.fill(x, op.out_shape, neutral, [axis])))
+
+
+@rule("dot_general")
+def _multiply(op: Op, *operands: Array) -> Array:
+    """A free axis is filled too, since the other operand's gradient is summed along it."""
+    return op.clean(op.bind(*map(op.sizes.fill, operands, op.shapes)))
