@@ -34,6 +34,13 @@ def vary_alike(tree: Tree) -> Tree:
     return vary_over(tree, varying_axes(tree))
 
 
+def on_current_mesh(scalar: Array) -> Array:
+    """For a scalar from outside the `auto_axes` that is being traced."""
+    own, current = jax.typeof(scalar).sharding.mesh, jax.sharding.get_abstract_mesh()
+    is_stale = own.explicit_axes and not current.empty and own != current
+    return jax.reshard(scalar, PartitionSpec()) if is_stale else scalar
+
+
 def stack(arrays: Sequence[Any], axis: int) -> Array:
     """Broadcasts them first. `jnp.stack` cannot mix mapped and unmapped arrays on Explicit axes."""
     return jnp.concatenate([jnp.expand_dims(x, axis) for x in jnp.broadcast_arrays(*arrays)], axis)

@@ -1,8 +1,13 @@
 """Runs a jaxpr with symbolic sizes on one example's padded arrays.
 
-Real values start at index 0 of every axis. The padding may hold anything, in values and in
-gradients alike, so that most operations need no mask. A rule that mixes positions along a ragged
-axis, or whose transpose does, fills the padding of what goes in and of what comes out.
+Real values start at index 0 of every axis. Every rule may assume, and must see to it, that
+
+- the padding holds finite values, which are otherwise arbitrary;
+- the padding's gradient is exactly 0.
+
+Then most operations need no mask, as in a model that is masked by hand: a product with a weight, or
+an activation, passes zeros backwards. A rule that mixes positions along a ragged axis fills the
+padding that goes in, and one that could leave the finite numbers fills what comes out too.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -48,23 +53,19 @@ class Op:
     def out_dtype(self) -> Any:
         return getattr(self.equation.outvars[0].aval, "dtype", None)
 
-    @property
-    def where(self) -> str:
-        return f"{self.name} at {source_info_util.summarize(self.equation.source_info)}"
-
     def bind(self, *operands: Any, **changes: Any) -> Any:
         primitive = self.equation.primitive
         return primitive.bind(*operands, **primitive.get_bind_params(self.params | changes))
 
     def clean(self, result: Array) -> Array:
-        """Keeps the gradient of a result's padding from going any further."""
+        """Gives a result its padded shape, and finite padding."""
         result = self.sizes.fit(result, self.out_shape)
         is_float = jnp.issubdtype(result.dtype, jnp.inexact)
         return self.sizes.fill(result, self.out_shape) if is_float else result
 
     def refuse(self, shape: Sequence[Dim], axis: int) -> NoReturn:
         raise ValueError(
-            f"batched cannot run {self.where} on ragged axis {axis} of an array of shape "
+            f"batched cannot run {self.name} on ragged axis {axis} of an array of shape "
             f"{tuple(shape)}: its result would depend on the padding. Call it outside batched, on "
             "the examples from to_list() or with their mask."
         )
@@ -91,7 +92,7 @@ def _is_ragged(equation: JaxprEqn) -> bool:
 def _unknown(op: Op, *operands: Any) -> NoReturn:
     for shape in (*op.shapes, *op.out_shapes):
         op.require_fixed(shape)
-    raise ValueError(f"batched cannot run {op.where}, which uses the size of a ragged axis.")
+    raise ValueError(f"batched cannot run {op.name}, which uses the size of a ragged axis.")
 
 
 def _watch_axes(op: Op) -> None:
@@ -99,7 +100,7 @@ def _watch_axes(op: Op) -> None:
     old = {str(dim): dim for shape in op.shapes for dim in shape if is_ragged(dim)}
     for dim in (d for shape in op.out_shapes for d in shape if is_ragged(d) and str(d) not in old):
         for name in old.keys() & op.sizes.fragile.keys():
-            op.sizes.require_sound(old[name], op.where, unless_empty=dim)
+            op.sizes.require_sound(old[name], op.name, unless_empty=dim)
         if op.sizes.largest(-dim) > 0:
             op.sizes.fragile[str(dim)] = dim
 

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_attn._backends.sharding import on_current_mesh
+
 Dim = Any  # an int, or an expression in symbols such as `floordiv(n + 1, 2)`
 
 is_ragged = jax.export.is_symbolic_dim
@@ -63,7 +65,9 @@ class Sizes(NamedTuple):
         return self._replace(symbols=symbols)
 
     def value(self, dim: Dim) -> Any:
-        return _evaluate(str(dim), self.symbols, jnp) if is_ragged(dim) else int(dim)
+        if not is_ragged(dim):
+            return int(dim)
+        return _evaluate(str(dim), jax.tree.map(on_current_mesh, self.symbols), jnp)
 
     def true(self, dim: Dim) -> Any:
         """JAX assumes that no example is empty, so for one that is, `x[1:]` has a length of -1."""

@@ -15,7 +15,7 @@ from jax_attn import MaskedBatch, batched
 from tests import emulator
 from tests.support.layers import normal
 from tests.support.meshes import collectives, make_mesh, place
-from tests.support.ragged import assert_same, by_example, examples, poisoned
+from tests.support.ragged import assert_equals_loop, assert_same, by_example, examples, poisoned
 
 XS = examples([(3, 4), (5, 4)])
 BATCH = poisoned(XS)
@@ -53,13 +53,13 @@ def test_several_arguments():
         (
             lambda x, y: y[-1].sum(),
             (3, 0),
-            "dynamic_slice at .* needs batch1_axis0 to be at least 1",
+            "dynamic_slice needs batch1_axis0 to be at least 1",
         ),
         (lambda x, y: jnp.exp(y[:1]).sum(), (3, 0), "needs batch1_axis0 to be at least 1"),
         (
             lambda x, y: jnp.exp(jnp.pad(y[1:], 2)).sum(),
             (3, 0),
-            "pad at .* needs batch1_axis0 - 1 to be at least 0",
+            "pad needs batch1_axis0 - 1 to be at least 0",
         ),
     ],
 )
@@ -84,6 +84,15 @@ def test_an_empty_example():
 
     xs = [XS[0], XS[0][:0]]
     assert_same(by_example(batched(function)(poisoned(xs))), list(map(function, xs)))
+
+
+def test_an_empty_example_adds_nothing_to_a_gradient():
+    def function(w, x):
+        x = x @ w
+        return jax.nn.softmax((x - x.mean(0)) / x.std(0) * x, axis=0) @ w
+
+    lifted = batched(function, (None, 0))
+    assert_equals_loop(lifted, function, normal(4, 4), [[XS[0], XS[0][:0]]])
 
 
 @contextlib.contextmanager
@@ -225,21 +234,21 @@ def test_a_batch_that_is_split_between_devices(way):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: jnp.sort(x, 0), r"sort at .*test_batched.py.* on ragged axis 0"),
-        (lambda x: jax.lax.top_k(x.T, 1), "top_k at .* on ragged axis 1"),
-        (lambda x: jnp.fft.fft(x.T), "fft at .* on ragged axis 1"),
-        (lambda x: jnp.linalg.cholesky(x @ x.T), "cholesky at .* on ragged axis 0"),
-        (lambda x: jnp.tile(x, (2, 1)), "tile at .* on ragged axis 0"),
-        (lambda x: x.at[1:].set(x[:-1]), "scatter at .* on ragged axis 0"),
-        (lambda x: jax.random.normal(jax.random.key(0), x.T.shape), "random_bits .* ragged axis 1"),
+        (lambda x: jnp.sort(x, 0), "sort on ragged axis 0"),
+        (lambda x: jax.lax.top_k(x.T, 1), "top_k on ragged axis 1"),
+        (lambda x: jnp.fft.fft(x.T), "fft on ragged axis 1"),
+        (lambda x: jnp.linalg.cholesky(x @ x.T), "cholesky on ragged axis 0"),
+        (lambda x: jnp.tile(x, (2, 1)), "tile on ragged axis 0"),
+        (lambda x: x.at[1:].set(x[:-1]), "scatter on ragged axis 0"),
+        (lambda x: jax.random.normal(jax.random.key(0), x.T.shape), "random_bits on ragged axis 1"),
         (
             lambda x: jax.lax.conv(x.T[None], x.T[None], (1,), "VALID"),
             "conv_gen.* on ragged axis 2",
         ),
-        (lambda x: jax.debug.print("{}", x), "debug_print at .* on ragged axis 0"),
+        (lambda x: jax.debug.print("{}", x), "debug_print on ragged axis 0"),
         (
             lambda x: jax_attn.windowed_attention(*[x.T[:, None]] * 3, 1, scale=1),
-            "local_attention_forward at .* on ragged axis 4",
+            "local_attention_forward on ragged axis 4",
         ),
     ],
 )

@@ -70,6 +70,7 @@ def attention(w, x, backend):
     return (
         jax_attn.windowed_attention(q, k, k, 1, global_mask=x[:, 0] > 1, **extra, **options),
         jax_attn.windowed_attention(q[:-1], k, k, 2, query_offset=jnp.array(0), **options),
+        jax_attn.windowed_attention(q, k, k, 1, return_lse=True, **options)[1] * q[..., 0],
     )
 
 
@@ -90,6 +91,13 @@ SEQUENCES = {
         jnp.where(x > 0, x, w[2]).clip(w[3, 0], 2),
         nnx.gelu(x) + jax.nn.softplus(x * w[0]),
         x.shape[0] * w[0, 0],
+    ),
+    "singular where the padding is zero": lambda w, x: (
+        jnp.linalg.norm(x @ w, axis=1),
+        jnp.linalg.norm(jnp.diff(x, axis=0) @ w, axis=1),
+        jnp.log(jnp.abs(x @ w)) @ w + (x @ w) ** -1 / 100 * w[0],
+        jnp.exp(jnp.where(x != 0, x, -jnp.inf) * (x @ w)),
+        jnp.exp(200 * (x == 0) + x @ w) * (x @ w),
     ),
     "along fixed axes": lambda w, x: (
         jnp.sort(x @ w, 1).T,

@@ -114,7 +114,11 @@ def _custom_vjp(op: Op, *operands: Array) -> list[Array]:
     def backward(saved: Any, cotangents: list[Array]) -> tuple[None, list[Any]]:
         symbols, residuals = saved
         gradients = custom.run(jaxprs()[1], symbols, [*residuals, *_pick(cotangents, custom.moved)])
-        by_operand = dict(zip(custom.moving, gradients, strict=True))
+        sizes = op.sizes.with_symbols(symbols)
+        by_operand = {
+            i: sizes.fill(gradient, op.shapes[i])
+            for i, gradient in zip(custom.moving, gradients, strict=True)
+        }
         return None, [by_operand.get(i) for i in range(len(custom.inputs))]
 
     function = jax.custom_vjp(custom.primal)

@@ -60,7 +60,7 @@ def _scan(op: Op, *operands: Array) -> list[Array]:
 @rule("cond")
 def _cond(op: Op, index: Array, *operands: Array) -> list[Array]:
     if op.params.get("branches_platforms") is not None:
-        raise ValueError(f"batched cannot run platform_dependent, a {op.where}, on a ragged axis.")
+        raise ValueError("batched cannot run platform_dependent on a ragged axis.")
     branches = [functools.partial(evaluate, branch, op.sizes) for branch in op.params["branches"]]
     return jax.lax.switch(index, branches, operands)
 

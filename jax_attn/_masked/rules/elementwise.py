@@ -1,6 +1,6 @@
 """Primitives that keep positions along a ragged axis apart, and those that make such an axis."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -10,32 +10,61 @@ from jax.extend.core import Literal
 
 from jax_attn._backends.sharding import vary_over
 from jax_attn._masked.interpreter import Op, rule
-from jax_attn._masked.sizes import is_ragged, ragged_axes
+from jax_attn._masked.sizes import Dim, is_ragged, ragged_axes
 
-_ELEMENTWISE = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
-    clz complex conj convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc exp
-    exp2 expm1 floor ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma
-    log log1p log2 logistic lt lt_to max min mul mulhi name ne neg nextafter not one_minus_square or
-    polygamma population_count pow random_fold_in random_seed real reduce_precision
-    regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta
+# Within the domain of nearly every function.
+_HARMLESS = 0.5
+
+# These keep finite values finite, and have finite derivatives there.
+_TAME = """
+    abs add add_any and atan ceil clamp clz complex conj convert_element_type copy cos eq eq_to erf
+    erfc floor ge gt imag is_finite le le_to logistic lt lt_to max min mul mulhi name ne neg not
+    one_minus_square or population_count random_fold_in random_seed real reduce_precision round
+    shift_left shift_right_arithmetic shift_right_logical sign sin square stop_gradient sub tanh xor
+"""
+
+# These may not. `select_n` is here since it may pick an infinity for the padding alone.
+_WILD = """
+    acos acosh asin asinh atan2 atanh bessel_i0e bessel_i1e cbrt cosh digamma div erf_inv exp exp2
+    expm1 igamma igamma_grad_a igammac integer_pow lgamma log log1p log2 nextafter polygamma pow
+    regularized_incomplete_beta rem rsqrt select_n sinh sqrt tan zeta
 """
 
 
-@rule(*_ELEMENTWISE.split())
+def _is_tame(op: Op) -> bool:
+    if op.name == "integer_pow":
+        return op.params["y"] >= 0
+    if op.name == "div":
+        return not ragged_axes(op.shapes[1])
+    return op.name in _TAME.split()
+
+
+def _before_broadcast(op: Op, x: Array, sources: Mapping[int, Dim]) -> Array:
+    """The padding gets what the real positions get, unless there are none: an empty mean is NaN.
+
+    `sources` has the operand's size on the result's axes.
+    """
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        for axis in ragged_axes(op.out_shape):
+            if not is_ragged(sources.get(axis, 1)):
+                x = jnp.where(op.sizes.value(op.out_shape[axis]) > 0, x, _HARMLESS)
+    return x
+
+
+@rule(*_TAME.split(), *_WILD.split())
 def _elementwise(op: Op, *operands: Array) -> Array:
-    """An operand that is broadcast along a ragged axis has its gradient summed along it."""
+    is_tame = _is_tame(op)
 
-    def spread(x: Array, variable: Any) -> Array:
-        shape = variable.aval.shape or (1,) * len(op.out_shape)
-        axes = [axis for axis in ragged_axes(op.out_shape) if not is_ragged(shape[axis])]
-        if not axes or isinstance(variable, Literal) or not jnp.issubdtype(x.dtype, jnp.inexact):
+    def guard(x: Array, variable: Any) -> Array:
+        if isinstance(variable, Literal) or not jnp.issubdtype(x.dtype, jnp.inexact):
             return x
+        if is_tame:
+            return _before_broadcast(op, x, dict(enumerate(variable.aval.shape)))
         whole = jnp.broadcast_to(x, op.sizes.shape(op.out_shape))
-        return op.sizes.fill(whole, op.out_shape, 1, axes)
+        return op.sizes.fill(whole, op.out_shape, _HARMLESS)
 
-    return op.bind(*map(spread, operands, op.equation.invars))
+    result = op.bind(*map(guard, operands, op.equation.invars))
+    return result if is_tame else op.clean(result)
 
 
 @rule("pvary")
@@ -45,11 +74,8 @@ def _vary(op: Op, x: Array) -> Array:
 
 @rule("broadcast_in_dim")
 def _broadcast(op: Op, x: Array) -> Array:
-    source = dict(zip(op.params["broadcast_dimensions"], op.shapes[0], strict=True))
-    new = [axis for axis in ragged_axes(op.out_shape) if not is_ragged(source.get(axis, 1))]
-    result = op.bind(x, shape=op.sizes.shape(op.out_shape))
-    is_float = jnp.issubdtype(x.dtype, jnp.inexact)
-    return op.sizes.fill(result, op.out_shape, 1, new) if is_float else result
+    sources = dict(zip(op.params["broadcast_dimensions"], op.shapes[0], strict=True))
+    return op.bind(_before_broadcast(op, x, sources), shape=op.sizes.shape(op.out_shape))
 
 
 @rule("iota", "empty")
@@ -60,7 +86,7 @@ def _create(op: Op) -> Array:
 @rule("dim_as_value")
 def _size(op: Op) -> Array:
     for source in op.sizes.fragile.values():
-        op.sizes.require_sound(source, f"the size used by {op.where}")
+        op.sizes.require_sound(source, "using a size as a number")
     return jnp.asarray(op.sizes.value(op.params["dim"]), op.out_dtype)
 
 
@@ -100,4 +126,5 @@ def _along_fixed_axes(op: Op, *operands: Array) -> Any:
     axes = list(_AXES_USED[op.name](op))
     op.require_fixed(op.shapes[0], axes)
     op.require_fixed(op.out_shape, axes)
-    return op.bind(*operands)
+    result = op.bind(*operands)
+    return op.clean(result) if op.name == "bitcast_convert_type" else result

@@ -9,10 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn import _backends
-from jax_attn._backends.operands import AXES
 from jax_attn._backends.primitives import KernelPrimitive
 from jax_attn._masked.interpreter import Op, rule
 from jax_attn._masked.sizes import Dim, ragged_axes
+
+# Replaces the -inf of a padded query's log-sum-exp. With fewer queries than keys, the backward pass
+# may take such a query for real, and must then find weights of 0.
+_LARGE = 1e30
 
 
 def _trees(op: Op, operands: Sequence[Array]) -> tuple[Any, Any]:
@@ -43,21 +46,11 @@ def _local(primitive: KernelPrimitive, op: Op, *operands: Array) -> list[Array]:
     if types.additional_keys is not None:
         mask = _with_sizes(op, data.additional_mask, types.additional_keys.shape[:-2])
         data = data._replace(additional_mask=mask)
-    if types.query.shape[-AXES - 2 : -2] == types.key.shape[-AXES - 2 : -2]:
-        return _call(op, primitive, inputs, data, *others)
-
-    # With fewer queries than keys, a padded query may lie among real keys, and count as real.
-    def clean(tree: Any) -> Any:
-        real = op.sizes.mask(types.query.shape[:-1])
-        return jax.tree.map(
-            lambda x: jnp.where(real[..., *[None] * (x.ndim - real.ndim)], x, 0), tree
-        )
-
-    inputs = inputs._replace(query=clean(inputs.query), global_query=clean(inputs.global_query))
-    if not others:
-        return clean(_call(op, primitive, inputs, data))
-    saved, cotangents = others
-    return _call(op, primitive, inputs, data, saved, clean(cotangents))
+    results = _call(op, primitive, inputs, data, *others)
+    if others:
+        return results
+    out, lse = results
+    return [out, op.sizes.fill(lse, op.out_shapes[1], _LARGE)]
 
 
 def _recurrence(primitive: KernelPrimitive, op: Op, *operands: Array) -> list[Array]:

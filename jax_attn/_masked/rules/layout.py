@@ -24,7 +24,7 @@ def require_within(op: Op, axis: int, needed: Dim) -> None:
         return fits
 
     if is_ragged(size - needed) or size - needed < 0:
-        op.sizes.require(holds, f"{op.where} needs {size} to be at least {needed}")
+        op.sizes.require(holds, f"{op.name} needs {size} to be at least {needed}")
 
 
 @rule("rev")

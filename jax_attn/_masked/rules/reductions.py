@@ -47,5 +47,5 @@ def _accumulate(op: Op, x: Array) -> Array:
 
 @rule("dot_general")
 def _multiply(op: Op, *operands: Array) -> Array:
-    """A free axis is filled too, since the other operand's gradient is summed along it."""
-    return op.clean(op.bind(*map(op.sizes.fill, operands, op.shapes)))
+    contracted, _ = op.params["dimension_numbers"]
+    return op.bind(*map(op.sizes.fill, operands, op.shapes, (0, 0), contracted))
