@@ -1,4 +1,4 @@
-"""`batched` against the same model masked by hand, on 64 sequences of 20 to 500 tokens, in ms."""
+"""`batched` against the same model masked by hand, on 64 sequences of 20 to 500 tokens."""
 
 import functools
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ import jax_attn
 from benchmarks import timing
 from jax_attn import MaskedBatch
 
-COLUMNS = ["Model", "Mode", "By hand", "`batched`", "Ratio"]
+COLUMNS = ["Model", "Pass", "By hand, ms", "`batched`, ms", "Ratio"]
 VOCABULARY, WIDTH, CLASSES = 1000, 128, 10
 
 

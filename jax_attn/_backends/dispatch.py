@@ -77,19 +77,21 @@ class Kernel:
     ) -> Outputs:
         inputs, data = sharding.vary_alike((inputs, data))
         dtype, split = inputs[0].dtype, self._split(inputs, data)
-        if backend == "xla" or (backend is None and not selection.has_kernels_for(dtype)):
+        if backend is None and not selection.has_kernels_for(dtype):
+            backend = "xla"
+        # Within a shard_map, JAX mistypes what is saved while the Explicit axes are hidden. The
+        # custom_vjp saves nothing there.
+        if backend == "xla" and not (split.mesh.manual_axes and split.mesh.explicit_axes):
             forward: Any = self._portable
             if not xla.can_tile(inputs):
                 # This primitive waits for known sizes, which `batched` will give it.
-                request = Request(operation, "xla", matmul_precision(), None)
+                request = Request(operation, backend, matmul_precision(), None)
                 forward = functools.partial(self.forward, request=request, traced=False)
-            run: Any = functools.partial(self._run, forward, spec=spec, traced=False)
-            if split.mesh.manual_axes and split.mesh.explicit_axes:
-                # A shard_map would gather whatever is saved while the Explicit axes are hidden.
-                run = jax.checkpoint(run)
-            first, second = checkpoint_name(run(inputs, data), operation)
+            first, second = checkpoint_name(
+                self._run(forward, inputs, data, spec, False), operation
+            )
             return first, second
-        if backend is not None:
+        if backend is not None and backend != "xla":
             selection.require(backend, dtype)
         request = Request(operation, backend, matmul_precision(), split.head_shards)
         return self._differentiable(inputs, data, spec, request)

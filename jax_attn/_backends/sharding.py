@@ -1,5 +1,6 @@
 """Shardings that are part of an array's type: Explicit mesh axes, and those of `shard_map`."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -69,6 +70,23 @@ def _names(x: Array) -> list[Names]:
 
 def _spec(names: Iterable[Names]) -> PartitionSpec:
     return PartitionSpec(*(entry or None for entry in names))
+
+
+def use_explicit_mesh(tree: Any) -> contextlib.AbstractContextManager[Any]:
+    """That of `tree`'s arrays, where the caller has set none."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None or not jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+def split_alike(tree: Tree) -> Tree:
+    """Along the first axis, as the first of the arrays that is split there. `vmap` needs that."""
+    first = next((names for x in jax.tree.leaves(tree) if (names := _names(x)[0])), None)
+    if first is None:
+        return tree
+    return jax.tree.map(lambda x: jax.reshard(x, _spec([first, *_names(x)[1:]])), tree)
 
 
 def dot_like_input(x: Array, kernel: Array, dimensions: Any, **options: Any) -> Array:

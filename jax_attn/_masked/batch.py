@@ -108,7 +108,7 @@ class MaskedBatch:
         array, counts = jnp.asarray(checks.as_array("data", data)), checks.integers("sizes", sizes)
         axes = _check_axes(ragged_axes, max(array.ndim - 1, 0))
         counts = counts[:, None] if counts.ndim == 1 and len(axes) == 1 else counts
-        checks.shaped("sizes", counts, (len(array), len(axes)), "[batch, len(ragged_axes)]")
+        checks.shaped("sizes", counts, (array.shape[0], len(axes)), "[batch, len(ragged_axes)]")
         padded = np.array([[array.shape[1 + axis] for axis in axes]], np.int32)
         if isinstance(counts, jax.core.Tracer):
             counts = checks.positions("sizes", counts).clip(0, padded)
@@ -172,7 +172,7 @@ class MaskedBatch:
     @property
     def mask(self) -> Bool[Array, "batch *ragged"]:
         """True within each example. It has the batch axis and the ragged ones."""
-        shape = (len(self), *(self.data.shape[1 + axis] for axis in self.ragged_axes))
+        shape = (self.data.shape[0], *(self.data.shape[1 + axis] for axis in self.ragged_axes))
         inside = (
             jax.lax.broadcasted_iota(jnp.int32, shape, 1 + i)
             < jnp.expand_dims(self.sizes[:, i], range(1, len(shape)))
@@ -187,6 +187,9 @@ class MaskedBatch:
                 "to_list needs sizes that are known, and these are traced. Call it outside jit, or "
                 "use jax_attn.batched to work on each example."
             )
+        checks.shaped(
+            "sizes", self.sizes, (len(self), len(self.ragged_axes)), "[batch, ragged axes]"
+        )
         data: Any = self.data if isinstance(self.data, jax.core.Tracer) else np.asarray(self.data)
         examples = []
         for i, sizes in enumerate(np.asarray(self.sizes).tolist()):

@@ -6,11 +6,11 @@ Real values start at index 0 of every axis. Every rule may assume, and must see 
 - the padding's gradient is exactly 0.
 
 Then most operations need no mask, as in a model that is masked by hand: a product with a weight, or
-an activation, passes zeros backwards. A rule that mixes positions along a ragged axis fills the
+a tanh, passes zeros backwards. A rule that mixes positions along a ragged axis fills the
 padding that goes in, and one that could leave the finite numbers fills what comes out too.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import jax.numpy as jnp
@@ -80,13 +80,32 @@ def _dims(equation: JaxprEqn) -> list[Dim]:
     return [dim for v in variables for dim in getattr(v.aval, "shape", ())]
 
 
-def _is_ragged(equation: JaxprEqn) -> bool:
-    # No pytree utility here: parameters hold objects that must not be flattened.
-    def has_symbols(value: Any) -> bool:
-        return any(map(has_symbols, value)) if isinstance(value, tuple | list) else is_ragged(value)
+def _symbolic_sizes(equation: JaxprEqn) -> Iterator[Dim]:
+    """Those of the equations within it too."""
 
-    inner = (e for jaxpr in jaxprs_in_params(equation.params) for e in jaxpr.eqns)
-    return has_symbols([_dims(equation), *equation.params.values()]) or any(map(_is_ragged, inner))
+    # No pytree utility here: parameters hold objects that must not be flattened.
+    def among(value: Any) -> Iterator[Dim]:
+        if isinstance(value, tuple | list):
+            for item in value:
+                yield from among(item)
+        elif is_ragged(value):
+            yield value
+
+    yield from among([_dims(equation), *equation.params.values()])
+    for jaxpr in jaxprs_in_params(equation.params):
+        for inner in jaxpr.eqns:
+            yield from _symbolic_sizes(inner)
+
+
+def _is_ragged(op: Op) -> bool:
+    dims = list(_symbolic_sizes(op.equation))
+    for dim in dims:
+        if dim.scope is not op.sizes.scope:
+            raise ValueError(
+                f"batched cannot run {op.name} on {dim}, a symbolic size from an enclosing batched "
+                "or export. Give all ragged arguments to one batched function."
+            )
+    return bool(dims)
 
 
 def _unknown(op: Op, *operands: Any) -> NoReturn:
@@ -109,7 +128,7 @@ def _apply(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
     is_call = any(True for _ in jaxprs_in_params(op.params))
     # In a `shard_map`, everything varies as the sizes do. Calls were traced otherwise.
     is_stale = op.sizes.varying and op.name in _RULES and (is_call or op.name == "pvary")
-    if not is_stale and not _is_ragged(op.equation):
+    if not _is_ragged(op) and not is_stale:
         results = op.bind(*operands)
     else:
         if not is_call:

@@ -11,9 +11,11 @@ import numpy as np
 from jax import Array
 from jax.extend.core import InconclusiveDimensionOperation
 
+from jax_attn._backends.sharding import use_explicit_mesh
 from jax_attn._masked.batch import MaskedBatch
-from jax_attn._masked.modules import Modules, is_module
-from jax_attn._masked.program import Batch, Program, example_types, size_sharings
+from jax_attn._masked.modules import Modules, is_module, refusing_linen_state
+from jax_attn._masked.program import Program
+from jax_attn._masked.symbols import Batch, example_types, sharings
 
 # How many functions deep to look for a module that is closed over and changed.
 _CLOSURE_DEPTH = 3
@@ -107,7 +109,7 @@ class _Call:
     def trace(self, modules: Modules) -> tuple[Program, Any]:
         """Also gives the results' structure.
 
-        Under `jit` nothing tells whether two arguments have the same sizes. They are taken to only
+        Under `jit` nothing tells whether two axes have the same sizes. They are taken to only
         if the function cannot be traced otherwise, and the program then checks it.
         """
 
@@ -115,14 +117,16 @@ class _Call:
             return modules.call(functools.partial(self._on_example, example), counts)
 
         errors = []
-        for sharing in size_sharings(self.batches):
-            types = example_types(self.batches, sharing)
+        for sharing in sharings(self.batches):
+            types, scope = example_types(self.batches, sharing)
             try:
-                jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(types, modules.counts)
+                with use_explicit_mesh(self.batches), refusing_linen_state():
+                    jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(types, modules.counts)
             except (TypeError, ValueError, IndexError, InconclusiveDimensionOperation) as error:
                 errors.append(error)
             else:
-                return Program(jaxpr, sharing, shapes[1] is not None), jax.tree.structure(shapes[0])
+                program = Program(jaxpr, sharing, scope, advances_counts=shapes[1] is not None)
+                return program, jax.tree.structure(shapes[0])
         # With the most sizes shared, what is left is the function's own fault.
         errors[-1].add_note(
             "jax_attn.batched traced this with symbolic sizes: batch0_axis1 is the size along "

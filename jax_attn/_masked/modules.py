@@ -1,6 +1,6 @@
-"""NNX modules that a lifted function changes.
+"""Flax modules that a lifted function changes.
 
-Flax lets a module change only within the trace that made it. So the function is traced on copies,
+NNX lets a module change only within the trace that made it. So the function is traced on copies,
 and the counts of their random streams go in and out as arrays.
 """
 
@@ -10,6 +10,8 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import flax.core.tracers
+import flax.linen
 import jax
 from flax import nnx
 from jax import Array
@@ -17,6 +19,23 @@ from jax import Array
 
 def is_module(value: Any) -> bool:
     return isinstance(value, nnx.Module | nnx.Rngs | nnx.RngStream)
+
+
+def refusing_linen_state() -> contextlib.AbstractContextManager[None]:
+    """A Linen module that is bound already would keep tracers, and draw one key for all."""
+    outside = flax.core.tracers.current_trace()
+
+    def check(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        scope = context.module.scope
+        if scope is not None and scope.trace_level == outside and (scope.mutable or scope.rngs):
+            raise ValueError(
+                f"batched cannot call {type(context.module).__name__} from within a Linen init, or "
+                "an apply with rngs or mutable collections. Initialise on one example, and lift "
+                "the whole model: batched(lambda x: model.apply(variables, x))."
+            )
+        return method(*args, **kwargs)
+
+    return flax.linen.intercept_methods(check)
 
 
 def _names_used(code: types.CodeType) -> set[str]:

@@ -15,6 +15,9 @@ from jax_attn._backends.sharding import on_current_mesh
 
 Dim = Any  # an int, or an expression in symbols such as `floordiv(n + 1, 2)`
 
+# A value within the domain of nearly every function.
+HARMLESS = 0.5
+
 is_ragged = jax.export.is_symbolic_dim
 
 
@@ -55,6 +58,7 @@ class Sizes(NamedTuple):
 
     symbols: Mapping[str, Array]  # true sizes
     padded: tuple[tuple[str, int], ...]
+    scope: Any  # of the symbols
     varying: frozenset[Any]  # the axes of a `shard_map` that split the batch
     # These grow as rules run: what the trace took for granted and an example may break, by
     # message, and the axes whose formulas can go below 0.
@@ -105,6 +109,13 @@ class Sizes(NamedTuple):
             for axis in ragged_axes(dims, axes)
         )
         return functools.reduce(operator.and_, inside, jnp.ones([1] * len(dims), bool))
+
+    def flat_indices(self, dims: Sequence[Dim]) -> Array:
+        """Where each entry would lie in the flattened array, if that had no padding."""
+        flat = jnp.zeros((), jnp.int32)
+        for axis, dim in enumerate(dims):
+            flat = flat * self.true(dim) + along(axis, self.extent(dim), len(dims))
+        return flat
 
     def fill(
         self, x: Any, dims: Sequence[Dim], value: Any = 0, axes: Iterable[int] | None = None

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,7 +50,7 @@ def test_several_arguments():
 @pytest.mark.parametrize(
     ("function", "lengths", "message"),
     [
-        (lambda x, y: (x * y).sum(), (3, 4), "batch0 and batch1 must have the same sizes"),
+        (lambda x, y: (x * y).sum(), (3, 4), "batch0_axis0 and batch1_axis0 must be equal"),
         (
             lambda x, y: y[-1].sum(),
             (3, 0),
@@ -78,6 +79,29 @@ def test_an_example_that_breaks_the_traces_assumptions(function, lengths, messag
     assert integers[1] == -(2**31)
 
 
+def test_axes_of_any_arguments_may_have_the_same_size():
+    def function(edges, nodes):
+        return (edges + edges.T) @ nodes
+
+    edges = examples([(3, 3), (5, 5)])
+    got = batched(function)(poisoned(edges, (0, 1)), BATCH)
+    assert_same(got.to_list(), list(map(function, edges, XS)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "centre", "spread", "power"), [("float16", 300, 1, 2), ("float32", 2**40, 2**17, 4)]
+)
+def test_padding_that_would_overflow(dtype, centre, spread, power):
+    def overflowing(w, x):
+        x -= x.mean(0)
+        return ((x**power + (x * x) * (x * x)) @ w).sum()
+
+    xs = [(centre + spread * np.array([[-1], [1]] * n)).astype(dtype) for n in (1, 2)]
+    w, batch = np.ones(1, dtype), poisoned(xs)
+    got = jax.jit(jax.grad(lambda w: batched(overflowing, (None, 0))(w, batch).sum()))(w)
+    assert_same(got, jax.jit(jax.grad(lambda w: sum(overflowing(w, x) for x in xs)))(w))
+
+
 def test_an_empty_example():
     def function(x):
         return jnp.exp(x).sum(), x[::2], x[1:], jax.lax.scan(lambda h, y: (h + y, h), XS[0][0], x)
@@ -89,7 +113,8 @@ def test_an_empty_example():
 def test_an_empty_example_adds_nothing_to_a_gradient():
     def function(w, x):
         x = x @ w
-        return jax.nn.softmax((x - x.mean(0)) / x.std(0) * x, axis=0) @ w
+        total, _ = jax.lax.scan(lambda h, y: (h + y @ w / jnp.linalg.norm(y @ w), None), w[0], x)
+        return jax.nn.softmax((x - x.mean(0)) / x.std(0) * x, axis=0) @ w, total
 
     lifted = batched(function, (None, 0))
     assert_equals_loop(lifted, function, normal(4, 4), [[XS[0], XS[0][:0]]])
@@ -180,6 +205,40 @@ def test_other_state_is_refused():
     assert_same(batched(norm)(BATCH).to_list(), list(map(norm, XS)))
 
 
+def test_linen_is_lifted_around_apply_and_not_within_it():
+    class Within(nn.Module):
+        @nn.compact
+        def __call__(self, batch):
+            return batched(nn.Dense(2))(batch)
+
+    layer = nn.Dense(2)
+    variables = layer.init(jax.random.key(0), XS[0])
+    apply = functools.partial(layer.apply, variables, rngs={"dropout": jax.random.key(0)})
+    assert_same(batched(apply)(BATCH).to_list(), list(map(apply, XS)))
+    with pytest.raises(ValueError, match="cannot call Dense from within a Linen init"):
+        Within().init(jax.random.key(0), BATCH)
+
+
+def test_one_batched_never_takes_anothers_sizes_for_its_own():
+    def outer(x):
+        return batched(lambda y: y.sum() / x.shape[0])(BATCH)
+
+    with pytest.raises(ValueError, match="a symbolic size from an enclosing batched"):
+        batched(outer)(BATCH)
+    assert_same(
+        batched(lambda x: x.sum() * batched(jnp.sum)(BATCH))(BATCH),
+        np.outer(*[np.stack([x.sum() for x in XS])] * 2),
+    )
+
+
+def test_export_with_a_symbolic_batch():
+    function = jax.jit(lambda data, sizes: batched(jnp.mean)(MaskedBatch(data, sizes)))
+    (n,) = jax.export.symbolic_shape("n")
+    types = jax.ShapeDtypeStruct((n, 5, 4), "f4"), jax.ShapeDtypeStruct((n, 1), "i4")
+    got = jax.export.export(function)(*types).call(BATCH.data, BATCH.sizes)
+    assert_same(list(got), [x.mean() for x in XS])
+
+
 def attend(x, backend=None):
     heads = jnp.tanh(x).reshape(-1, 2, 2)
     return jnp.sin(jax_attn.windowed_attention(heads, heads, heads, 1, backend=backend)).sum()
@@ -231,6 +290,12 @@ def test_a_batch_that_is_split_between_devices(way):
     assert_same(list(np.asarray(compiled(batch))), list(map(jax.jit(function), XS)))
 
 
+def test_explicit_axes_on_the_data_alone_with_no_mesh_set():
+    data = place(BATCH.data, make_mesh(data=2, other=2), P("data"))
+    got = batched(attend)(MaskedBatch(data, [3, 5]))
+    assert_same(list(np.asarray(got)), list(map(jax.jit(attend), XS)))
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -239,8 +304,14 @@ def test_a_batch_that_is_split_between_devices(way):
         (lambda x: jnp.fft.fft(x.T), "fft on ragged axis 1"),
         (lambda x: jnp.linalg.cholesky(x @ x.T), "cholesky on ragged axis 0"),
         (lambda x: jnp.tile(x, (2, 1)), "tile on ragged axis 0"),
-        (lambda x: x.at[1:].set(x[:-1]), "scatter on ragged axis 0"),
-        (lambda x: jax.random.normal(jax.random.key(0), x.T.shape), "random_bits on ragged axis 1"),
+        (
+            lambda x: jax.random.bits(jax.random.key(0, impl="rbg"), x.T.shape),
+            "random_bits.* axis 1",
+        ),
+        (
+            lambda x: jax.random.split(jax.random.key(0), x.shape[0]),
+            "random_split on ragged axis 0",
+        ),
         (
             lambda x: jax.lax.conv(x.T[None], x.T[None], (1,), "VALID"),
             "conv_gen.* on ragged axis 2",

@@ -118,7 +118,7 @@ SEQUENCES = {
     "softmax and matmul": lambda w, x: (
         jnp.tril(jax.nn.softmax(x @ w @ x.T)) @ x,
         jax.nn.log_softmax(x, 0),
-        x.T @ x,
+        (x.T @ x, jnp.diagonal(x @ w @ x.T), jnp.tile(w[0], (x.shape[0], 2))),
         jax.nn.dot_product_attention(*[heads(x @ w)] * 3, is_causal=True),
     ),
     "cumulative": lambda w, x: [
@@ -150,6 +150,7 @@ SEQUENCES = {
     "updates": lambda w, x: (
         x.at[-1].set(w[0]).at[:, 1].add(x[:, 2]),
         x.at[ids(x, 12)].add(x * w[1]),
+        (x.at[1:].set(x[:-1] @ w), x.at[:-1].add(x[1:]), x.at[1:].multiply(x[1:] * w[0])),
         jax.ops.segment_sum(x, ids(x, 3), 3),
         lax.dynamic_update_slice(x, w[:1], (5, 0)),
         lax.dynamic_update_slice(jnp.tile(w, (3, 1)), x, (4, 0)),
@@ -189,11 +190,13 @@ SEQUENCES = {
         jax.checkpoint(lambda x: jnp.tanh(x @ w).mean(0))(x),
     ),
     "a gradient within": lambda w, x: jax.grad(
-        lambda w, x: jnp.sin(jnp.concatenate([w, x @ w]).cumsum(0)).mean() * x[-1, 0], (0, 1)
+        lambda w, x: jnp.sin(jnp.concatenate([w, x @ w]).cumsum(0)).mean() * x[1:].sum() * x[-1, 0],
+        (0, 1),
     )(w, x),
     "random numbers": lambda w, x: (
         x * jax.random.normal(KEY, x.shape),
         jax.random.bernoulli(KEY, 0.5, x[None].shape),
+        jax.random.uniform(KEY, (2, x.shape[0], x.shape[0])),
     ),
     **{
         f"{function.__name__} on {backend}": functools.partial(function, backend=backend)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._masked.interpreter import Op, evaluate, rule
-from jax_attn._masked.sizes import is_ragged
+from jax_attn._masked.sizes import HARMLESS, is_ragged
 
 
 def _choose(condition: Array, these: Sequence[Array], those: Sequence[Array]) -> list[Array]:
@@ -44,7 +44,7 @@ def _scan(op: Op, *operands: Array) -> list[Array]:
     # the body's derivative might be NaN, which a gradient of 0 would carry into the weights.
     first = jnp.maximum(op.sizes.true(length) - 1, 0) if reverse else 0
     xs = tuple(
-        op.sizes.fill(x, shape, op.sizes.fill(x, shape)[first][None], axes=[0])
+        op.sizes.fill(x, shape, op.sizes.fill(x, shape, HARMLESS)[first][None], axes=[0])
         for x, shape in zip(xs, op.shapes[first_x:], strict=True)
     )
 
@@ -60,7 +60,11 @@ def _scan(op: Op, *operands: Array) -> list[Array]:
 @rule("cond")
 def _cond(op: Op, index: Array, *operands: Array) -> list[Array]:
     if op.params.get("branches_platforms") is not None:
-        raise ValueError("batched cannot run platform_dependent on a ragged axis.")
+        if op.params["branches_platforms"][-1] is not None:
+            raise ValueError(
+                "batched needs a default branch in platform_dependent on a ragged axis."
+            )
+        return evaluate(op.params["branches"][-1], op.sizes, operands)
     branches = [functools.partial(evaluate, branch, op.sizes) for branch in op.params["branches"]]
     return jax.lax.switch(index, branches, operands)
 

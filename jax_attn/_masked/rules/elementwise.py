@@ -1,5 +1,6 @@
 """Primitives that keep positions along a ragged axis apart, and those that make such an axis."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,30 +11,29 @@ from jax.extend.core import Literal
 
 from jax_attn._backends.sharding import vary_over
 from jax_attn._masked.interpreter import Op, rule
-from jax_attn._masked.sizes import Dim, is_ragged, ragged_axes
-
-# Within the domain of nearly every function.
-_HARMLESS = 0.5
+from jax_attn._masked.sizes import HARMLESS, Dim, is_ragged, ragged_axes
 
 # These keep finite values finite, and have finite derivatives there.
 _TAME = """
     abs add add_any and atan ceil clamp clz complex conj convert_element_type copy cos eq eq_to erf
     erfc floor ge gt imag is_finite le le_to logistic lt lt_to max min mul mulhi name ne neg not
-    one_minus_square or population_count random_fold_in random_seed real reduce_precision round
-    shift_left shift_right_arithmetic shift_right_logical sign sin square stop_gradient sub tanh xor
+    or population_count random_fold_in random_seed real reduce_precision round
+    shift_left shift_right_arithmetic shift_right_logical sign sin stop_gradient sub tanh xor
 """
 
-# These may not. `select_n` is here since it may pick an infinity for the padding alone.
+# These may not. Powers overflow, and `select_n` may pick an infinity for the padding alone.
 _WILD = """
     acos acosh asin asinh atan2 atanh bessel_i0e bessel_i1e cbrt cosh digamma div erf_inv exp exp2
-    expm1 igamma igamma_grad_a igammac integer_pow lgamma log log1p log2 nextafter polygamma pow
-    regularized_incomplete_beta rem rsqrt select_n sinh sqrt tan zeta
+    expm1 igamma igamma_grad_a igammac integer_pow lgamma log log1p log2 nextafter one_minus_square
+    polygamma pow regularized_incomplete_beta rem rsqrt select_n sinh sqrt square tan zeta
 """
 
 
 def _is_tame(op: Op) -> bool:
-    if op.name == "integer_pow":
-        return op.params["y"] >= 0
+    if op.out_dtype == jnp.float16:  # a mean's distance from 0, once normalised, can overflow it
+        return False
+    if op.name == "mul":
+        return not all(map(ragged_axes, op.shapes))
     if op.name == "div":
         return not ragged_axes(op.shapes[1])
     return op.name in _TAME.split()
@@ -47,7 +47,7 @@ def _before_broadcast(op: Op, x: Array, sources: Mapping[int, Dim]) -> Array:
     if jnp.issubdtype(x.dtype, jnp.inexact):
         for axis in ragged_axes(op.out_shape):
             if not is_ragged(sources.get(axis, 1)):
-                x = jnp.where(op.sizes.value(op.out_shape[axis]) > 0, x, _HARMLESS)
+                x = jnp.where(op.sizes.value(op.out_shape[axis]) > 0, x, HARMLESS)
     return x
 
 
@@ -61,7 +61,7 @@ def _elementwise(op: Op, *operands: Array) -> Array:
         if is_tame:
             return _before_broadcast(op, x, dict(enumerate(variable.aval.shape)))
         whole = jnp.broadcast_to(x, op.sizes.shape(op.out_shape))
-        return op.sizes.fill(whole, op.out_shape, _HARMLESS)
+        return op.sizes.fill(whole, op.out_shape, HARMLESS)
 
     result = op.bind(*map(guard, operands, op.equation.invars))
     return result if is_tame else op.clean(result)
@@ -92,31 +92,40 @@ def _size(op: Op) -> Array:
 
 @rule("random_bits")
 def _random_bits(op: Op, keys: Array) -> Array:
-    """Threefry's bits follow the flat index, which padding moves unless it is on the first axis."""
-    shape, first = op.out_shape, keys.ndim
-    by_index = jax.config.values["jax_threefry_partitionable"] and str(keys.dtype) == "key<fry>"
-    while first < len(shape) and shape[first] == 1:
-        first += 1
-    op.require_fixed(shape, range(first + by_index, len(shape)))
-    return op.bind(keys, shape=op.sizes.shape(op.params["shape"]))
+    """Threefry's bits follow the flat index, so they are drawn in a row and then laid out."""
+    shape = op.params["shape"]
+    if ragged_axes(shape) and not (
+        jax.config.values["jax_threefry_partitionable"] and str(keys.dtype) == "key<fry>"
+    ):
+        op.require_fixed(shape)
+    row = op.bind(keys, shape=(math.prod(op.sizes.shape(shape)),))
+    return jnp.take(row, op.sizes.flat_indices(shape), axis=-1, mode="clip")
+
+
+@rule("tile")
+def _tile(op: Op, x: Array) -> Array:
+    counts, shape = op.params["reps"], op.shapes[0]
+    for axis, count in enumerate(counts):
+        if count != 1 and shape[axis] != 1:
+            op.require_fixed(op.out_shape, [axis])
+    x = _before_broadcast(op, x, dict(enumerate(shape)))
+    return op.bind(x, reps=op.sizes.shape(counts))
 
 
 def _none(op: Op) -> Iterable[int]:
     return ()
 
 
-# The axes of the first operand that each of these works along.
+# The axes that each of these works along, in its first operand and its result.
 _AXES_USED: dict[str, Callable[[Op], Iterable[int]]] = {
     **dict.fromkeys(["squeeze", "stack", "transpose", "unstack"], _none),
-    **dict.fromkeys(
-        ["bitcast_convert_type", "random_split", "random_unwrap", "random_wrap"], _none
-    ),
+    **dict.fromkeys(["bitcast_convert_type", "random_unwrap", "random_wrap"], _none),
     **dict.fromkeys(
         ["device_put", "optimization_barrier", "reshard", "sharding_constraint"], _none
     ),
+    "random_split": lambda op: range(len(op.shapes[0]), len(op.out_shape)),
     "fft": lambda op: range(len(op.shapes[0]))[-len(op.params["fft_lengths"]) :],
     "sort": lambda op: [op.params["dimension"]],
-    "tile": lambda op: [axis for axis, count in enumerate(op.params["reps"]) if count != 1],
     "top_k": lambda op: [op.params["axis"]],
 }
 
@@ -124,7 +133,7 @@ _AXES_USED: dict[str, Callable[[Op], Iterable[int]]] = {
 @rule(*_AXES_USED)
 def _along_fixed_axes(op: Op, *operands: Array) -> Any:
     axes = list(_AXES_USED[op.name](op))
-    op.require_fixed(op.shapes[0], axes)
+    op.require_fixed(op.shapes[0], [axis for axis in axes if axis < len(op.shapes[0])])
     op.require_fixed(op.out_shape, axes)
     result = op.bind(*operands)
     return op.clean(result) if op.name == "bitcast_convert_type" else result

@@ -11,6 +11,7 @@ from jax.lax import GatherScatterMode
 from jax_attn._backends.sharding import stack
 from jax_attn._masked.interpreter import Op, rule
 from jax_attn._masked.rules.layout import require_within
+from jax_attn._masked.rules.reductions import identity
 from jax_attn._masked.sizes import Dim, is_ragged
 
 
@@ -78,26 +79,29 @@ def _gather(op: Op, x: Array, indices: Array) -> Array:
     return op.clean(result)
 
 
-@rule("scatter", "scatter-add", "scatter-sub", "scatter-min", "scatter-max")
+@rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
 def _scatter(op: Op, x: Array, indices: Array, updates: Array) -> Array:
     numbers, shape = op.params["dimension_numbers"], op.shapes[0]
     absent = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
     lengths = iter(op.shapes[2][axis] for axis in numbers.update_window_dims)
     window = [1 if axis in absent else next(lengths) for axis in range(x.ndim)]
-    for axis, length in enumerate(window):
-        if is_ragged(length) and length != shape[axis]:
-            op.refuse(shape, axis)
-
-    clamps = op.params["mode"] == GatherScatterMode.CLIP
-    indices = _bounded(op, indices, numbers.scatter_dims_to_operand_dims, window, clamps)
+    axes, clamps = numbers.scatter_dims_to_operand_dims, op.params["mode"] == GatherScatterMode.CLIP
     for axis, length in enumerate(window):
         require_within(op, axis, length)
-    result = op.bind(
-        x,
-        op.sizes.fill(indices, op.shapes[1], -1),
-        updates,
-        mode=GatherScatterMode.FILL_OR_DROP,
-        indices_are_sorted=False,
-        unique_indices=False,
-    )
-    return op.clean(result)
+    x = _with_room(op, x, axes, window)
+    indices = op.sizes.fill(_bounded(op, indices, axes, window, clamps), op.shapes[1], -1)
+
+    def write(x: Array, updates: Array) -> Array:
+        mode = GatherScatterMode.FILL_OR_DROP
+        return op.bind(x, indices, updates, mode=mode, indices_are_sorted=False)
+
+    partial = [axis for axis, size in enumerate(window) if is_ragged(size) and size != shape[axis]]
+    if not partial:
+        return op.clean(write(x, updates))
+    # The updates' padding falls on real values.
+    if op.name != "scatter":
+        return op.clean(write(x, op.sizes.fill(updates, op.shapes[2], identity(op.name, x.dtype))))
+    if indices.ndim > 1:
+        op.refuse(shape, partial[0])
+    is_real = jnp.broadcast_to(op.sizes.mask(op.shapes[2]), updates.shape).astype(x.dtype)
+    return op.clean(jnp.where(write(jnp.zeros_like(x), is_real) != 0, write(x, updates), x))

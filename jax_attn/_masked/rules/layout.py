@@ -108,9 +108,7 @@ def _reshape(op: Op, x: Array) -> Array:
     (sources, old_width), (targets, new_width) = _in_rows(old), _in_rows(new)
     width = math.gcd(old_width, new_width)
     sources, targets = [*sources, old_width // width], [*targets, new_width // width]
-    flat: Any = 0
-    for axis, dim in enumerate(targets):
-        flat = flat * sizes.true(dim) + along(axis, sizes.extent(dim), len(targets))
+    flat = sizes.flat_indices(targets)
     row, stride = jnp.zeros_like(flat), 1
     for dim in reversed(sources):
         flat, index = jnp.divmod(flat, jnp.maximum(sizes.true(dim), 1))

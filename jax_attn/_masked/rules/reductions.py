@@ -10,8 +10,8 @@ from jax_attn._masked.sizes import ragged_axes
 
 
 def identity(primitive: str, dtype: Any) -> Any:
-    """Of a reduction, cumulative or windowed too, that is known by its name's ending."""
-    if primitive.endswith("prod"):
+    """Of a reduction, a window or a scatter, that is known by its name's ending."""
+    if primitive.endswith(("prod", "mul")):
         return 1
     if primitive.endswith("and"):
         return ~jnp.zeros((), dtype)
@@ -48,4 +48,5 @@ def _accumulate(op: Op, x: Array) -> Array:
 @rule("dot_general")
 def _multiply(op: Op, *operands: Array) -> Array:
     contracted, _ = op.params["dimension_numbers"]
-    return op.bind(*map(op.sizes.fill, operands, op.shapes, (0, 0), contracted))
+    result = op.bind(*map(op.sizes.fill, operands, op.shapes, (0, 0), contracted))
+    return op.clean(result) if result.dtype == jnp.float16 else result

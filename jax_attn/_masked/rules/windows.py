@@ -56,7 +56,7 @@ def _convolve(op: Op, x: Array, kernel: Array) -> Array:
         *(op.params[p] for p in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")),
     )
     x, padding = _prepare(op, x, list(slides), 0)
-    return op.sizes.fit(op.bind(x, kernel, padding=padding), op.out_shape)
+    return op.clean(op.bind(x, kernel, padding=padding))
 
 
 @rule("reduce_window_sum", "reduce_window_max", "reduce_window_min")
