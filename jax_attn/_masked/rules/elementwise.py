@@ -91,15 +91,16 @@ def _size(op: Op) -> Array:
 
 
 @rule("random_bits")
-def _random_bits(op: Op, keys: Array) -> Array:
+def _random_bits(op: Op, keys: Array) -> Any:
     """Threefry's bits follow the flat index, so they are drawn in a row and then laid out."""
     shape = op.params["shape"]
     if ragged_axes(shape) and not (
         jax.config.values["jax_threefry_partitionable"] and str(keys.dtype) == "key<fry>"
     ):
         op.require_fixed(shape)
-    row = op.bind(keys, shape=(math.prod(op.sizes.shape(shape)),))
-    return jnp.take(row, op.sizes.flat_indices(shape), axis=-1, mode="clip")
+    rows = op.bind(keys, shape=(math.prod(op.sizes.shape(shape)),))  # newer JAX gives a list
+    indices = op.sizes.flat_indices(shape)
+    return jax.tree.map(lambda row: jnp.take(row, indices, axis=-1, mode="clip"), rows)
 
 
 @rule("tile")
