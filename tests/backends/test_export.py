@@ -95,18 +95,18 @@ from tests.backends.test_export import make_mesh, model, normal, place
 
 function, x = model(), normal(4, 7, 8)
 inputs = [x, place(x, make_mesh("Auto", data=2, unused=2), P("data"))]
-lowered = list(map(function.lower, inputs))
+lowered = [*map(function.lower, inputs), model("xla").lower(x)]
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.experimental.compilation_cache.compilation_cache.reset_cache()
 events = []
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-losses = [float(program.compile()(x)[0]) for program, x in zip(lowered, inputs)]
+losses = [float(program.compile()(x)[0]) for program, x in zip(lowered, [*inputs, x])]
 print(events.count("/jax/compilation_cache/cache_hits"), *losses)
 """
 
 
 def test_a_second_process_hits_the_persistent_cache(tmp_path):
     first, second = (in_a_new_process(CACHED, tmp_path).split() for _ in range(2))
-    assert (first[0], second[0]) == ("0", "2")
+    assert (first[0], second[0]) == ("0", "3")
     assert first[1:] == second[1:]

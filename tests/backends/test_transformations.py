@@ -100,7 +100,10 @@ def test_nested_vmap_of_gradients_over_single_arguments(case, backend_name):
         program = case.step(operation(case, backend_name))
         return program({**case.inputs, first: x, shared: y}, case.data, case.cotangents)
 
-    results = jax.jit(jax.vmap(jax.vmap(run, (-1, None)), (None, 0)))(firsts, shareds)
+    program = jax.jit(jax.vmap(jax.vmap(run, (-1, None)), (None, 0)))
+    calls = both_targets(case) if backend_name == "cpu" else []
+    assert custom_calls(program, firsts, shareds) == calls
+    results = program(firsts, shareds)
     for i, j in [(0, 1), (1, 0)]:
         inputs = {**case.inputs, shared: shareds[i], first: firsts[..., j]}
         one = {name: np.asarray(x)[i, j] for name, x in results.items()}

@@ -66,3 +66,15 @@ def test_without_jit(make, backend_name):
     with jax.disable_jit():
         got = layer(X[:1, :3])
     assert_close(got, layer(X[:1, :3]))
+
+
+@each_layer
+def test_per_example_gradients_of_a_gradient_penalty(make):
+    def penalty(layer, x):
+        return jnp.sum(jax.grad(lambda x: jnp.sin(layer(x)).sum())(x) ** 2)
+
+    fused, plain = (make(2, 8, backend=backend, rngs=nnx.Rngs(0)) for backend in ("cpu", "xla"))
+    got = jax.jit(jax.vmap(jax.grad(penalty), (None, 0)))(fused, X)
+    one = jax.jit(jax.grad(penalty))
+    for i, x in enumerate(X):
+        assert_close(jax.tree.map(lambda leaf, i=i: leaf[i], got), one(plain, x))

@@ -258,6 +258,10 @@ def total(lift, backend):
         (jax.grad, None),  # with no jit around it
         (lambda f: jax.jit(jax.grad(jax.grad(f))), None),
         (lambda f: jax.jit(jax.jacfwd(f)), "xla"),
+        (lambda f: jax.jit(jax.hessian(f)), None),
+        (lambda f: jax.jit(jax.grad(jax.checkpoint(f))), None),
+        (lambda f: jax.disable_jit()(f), None),
+        (lambda f: jax.enable_x64(True)(lambda x: jax.jit(jax.grad(f))(np.float32(x))), None),
         (lambda f: lambda x: jax.jit(jax.vmap(f))(jnp.array([x, 2 * x])), None),
     ],
 )

@@ -94,10 +94,10 @@ def _size(op: Op) -> Array:
 def _random_bits(op: Op, keys: Array) -> Any:
     """Threefry's bits follow the flat index, so they are drawn in a row and then laid out."""
     shape = op.params["shape"]
-    if ragged_axes(shape) and not (
-        jax.config.values["jax_threefry_partitionable"] and str(keys.dtype) == "key<fry>"
-    ):
+    if not jax.config.values["jax_threefry_partitionable"] or str(keys.dtype) != "key<fry>":
         op.require_fixed(shape)
+    if all(math.prod(shape[:axis]) == 1 for axis in ragged_axes(shape)):
+        return op.bind(keys, shape=op.sizes.shape(shape))  # all padding comes last
     rows = op.bind(keys, shape=(math.prod(op.sizes.shape(shape)),))  # newer JAX gives a list
     indices = op.sizes.flat_indices(shape)
     return jax.tree.map(lambda row: jnp.take(row, indices, axis=-1, mode="clip"), rows)
