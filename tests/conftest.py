@@ -8,7 +8,7 @@ from tests.support.backends import EXACT_TARGETS, HOST_TARGETS, ON_GPU, TARGETS,
 
 pytest.register_assert_rewrite("tests.support.accuracy")
 
-collect_ignore = [] if ON_GPU else ["cuda/test_on_a_gpu.py"]
+collect_ignore_glob = [] if ON_GPU else ["cuda/test_*on_a_gpu.py"]
 
 # Most of the suite's time goes to tracing and lowering. These two take a tenth off it.
 gc.set_threshold(50_000, 20, 20)

@@ -3,20 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from benchmarks.gpu.rivals import Rival
-
-
-@dataclass(frozen=True)
-class Pattern:
-    grid: tuple[int, ...]
-    kernel: tuple[int, ...]
-    shifts: bool = True  # neighborhood attention; otherwise windowed
+from benchmarks.gpu.problems import Pattern
+from benchmarks.gpu.rivals import Rival, in_jax
 
 
 def _in_torch(function: Callable[..., Any], inputs: dict[str, Array], mode: str) -> Rival:
@@ -43,7 +37,7 @@ def flex_attention(pattern: Pattern, inputs: dict[str, Array], mode: str) -> Riv
     def sees(batch: Any, head: Any, query: Any, key: Any) -> Any:
         seen = query >= 0
         for length, kernel in zip(pattern.grid[::-1], pattern.kernel[::-1], strict=True):
-            low, at = query % length - kernel // 2, key % length
+            low, at = query % length - pattern.before(kernel), key % length
             low = low.clamp(0, length - kernel) if pattern.shifts else low
             seen = seen & (low <= at) & (at < low + kernel)
             query, key = query // length, key // length
@@ -70,4 +64,12 @@ def natten(pattern: Pattern, inputs: dict[str, Array], mode: str) -> Rival:
     return _in_torch(functools.partial(function, kernel_size=pattern.kernel), inputs, mode)
 
 
-PEERS = {"FlexAttention": flex_attention, "NATTEN": natten}
+def cudnn(pattern: Pattern, inputs: dict[str, Array], mode: str) -> Rival:
+    if not pattern.is_causal:
+        raise NotImplementedError("JAX gives it causal windows alone")
+    options = {"is_causal": True, "local_window_size": (pattern.kernel[0] - 1, 0)}
+    attention = functools.partial(jax.nn.dot_product_attention, implementation="cudnn", **options)
+    return in_jax(attention, inputs, mode)
+
+
+PEERS = {"FlexAttention": flex_attention, "cuDNN": cudnn, "NATTEN": natten}

@@ -1,0 +1,71 @@
+"""The problems of local attention that are timed on a GPU."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jax_attn
+from benchmarks.workloads import normal
+
+
+@dataclass(frozen=True)
+class Pattern:
+    grid: tuple[int, ...]
+    kernel: tuple[int, ...]
+    shifts: bool = True  # neighborhood attention; otherwise windowed
+    is_causal: bool = False  # for windowed attention
+
+    def before(self, kernel: int) -> int:
+        """How many of a query's `kernel` keys precede it, away from the edges."""
+        return kernel - 1 if self.is_causal else kernel // 2
+
+    @property
+    def window(self) -> tuple[int, int]:
+        before = self.before(self.kernel[0])
+        return before, self.kernel[0] - 1 - before
+
+    @property
+    def pairs(self) -> int:
+        """That attend, in one head."""
+        if self.shifts:
+            return math.prod(self.grid) * math.prod(self.kernel)
+        places = np.arange(self.grid[0])
+        return self.grid[0] + sum(int(np.minimum(places, side).sum()) for side in self.window)
+
+    def attention(self, **arguments: Any) -> Any:
+        if self.shifts:
+            return jax_attn.neighborhood_attention(
+                **arguments, kernel_size=self.kernel, backend="cuda"
+            )
+        return jax_attn.windowed_attention(**arguments, window=self.window, backend="cuda")
+
+
+@dataclass(frozen=True)
+class Problem:
+    pattern: Pattern
+    batch: int
+    heads: int
+    dim: int
+
+    @property
+    def flops(self) -> int:
+        return 4 * self.dim * self.batch * self.heads * self.pattern.pairs
+
+    def inputs(self, dtype: Any = jnp.bfloat16) -> dict[str, Array]:
+        shape = (self.batch, *self.pattern.grid, self.heads, self.dim)
+        names = ("query", "key", "value")
+        return {name: normal(i, *shape).astype(dtype) for i, name in enumerate(names)}
+
+
+PROBLEMS = {
+    "sequence": Problem(Pattern((32768,), (2048,)), 1, 1, 128),
+    "causal": Problem(Pattern((16384,), (4096,), shifts=False, is_causal=True), 1, 16, 128),
+    "longformer": Problem(Pattern((4096,), (513,), shifts=False), 1, 12, 64),
+    "nat": Problem(Pattern((56, 56), (7, 7)), 64, 2, 32),
+    "image": Problem(Pattern((256, 256), (80, 80)), 1, 24, 128),
+    "clip": Problem(Pattern((30, 48, 80), (18, 24, 24)), 1, 24, 128),
+}

@@ -1,0 +1,83 @@
+"""Whole programs, with the default back end, give on a GPU what they give on the host."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jax_attn
+from tests.support.backends import on_cuda
+from tests.support.layers import assert_close, normal, randomize, rotary
+
+X = normal(3, 40, 32)
+
+
+def stack(backend=None):
+    options = {"backend": backend, "rngs": nnx.Rngs(0)}
+    layers = nnx.Sequential(
+        jax_attn.WindowedAttention(2, 32, window=5, use_relative_bias=True, **options),
+        nnx.LayerNorm(32, rngs=options["rngs"]),
+        jax_attn.NeighborhoodAttention(2, 32, kernel_size=(7,), wrap=True, **options),
+        nnx.LayerNorm(32, rngs=options["rngs"]),
+        jax_attn.SelfReferentialAttention(2, 32, **options),
+    )
+    return randomize(layers)
+
+
+def gradients(backend=None):
+    return nnx.jit(nnx.value_and_grad(lambda model: (model(X) ** 2).sum()))(stack(backend))
+
+
+def with_no_jit():
+    return stack()(X)
+
+
+def steps_in_one_program():
+    """XLA may replay the loop's body as a CUDA graph, on other buffers at the second call."""
+    model = stack()
+    descend = jax.grad(jax.checkpoint(lambda x: (model(x) ** 2).mean()))
+    run = jax.jit(lambda x: jax.lax.fori_loop(0, 4, lambda _, x: x - descend(x), x))
+    return [run(X), run(X[::-1])]
+
+
+def an_export():
+    model = stack()
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 40, 32"), "f4")
+    export = jax.export.export(jax.jit(model.__call__), disabled_checks=jax_attn.export_checks())
+    return jax.export.deserialize(export(shape).serialize()).call(X)
+
+
+def decoding():
+    options = {"window": (5, 0), "num_kv_heads": 1, "qk_transform": rotary, "rngs": nnx.Rngs(0)}
+    layer = randomize(jax_attn.WindowedAttention(2, 32, **options))
+    layer.init_cache(X.shape)
+    step = nnx.jit(lambda layer, x: layer(x, decode=True))
+    return [step(layer, x) for x in np.split(X, range(9, 40), axis=1)]
+
+
+def mixed_sizes():
+    batch = jax_attn.MaskedBatch.from_list([X[0, :9], X[1], X[2, :23]])
+    layer = randomize(jax_attn.WindowedAttention(2, 32, window=5, rngs=nnx.Rngs(0)))
+
+    def loss(gain):
+        return jax_attn.batched(lambda x: jnp.tanh(layer(gain * x)).mean(0))(batch).sum()
+
+    return jax.jit(jax.value_and_grad(loss))(0.7)
+
+
+PROGRAMS = [gradients, with_no_jit, steps_in_one_program, an_export, decoding, mixed_sizes]
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_equals_the_host(program):
+    with on_cuda("highest"):
+        got = program()
+    assert {d.platform for x in jax.tree.leaves(got) for d in x.devices()} == {"gpu"}
+    assert_close(got, program())
+
+
+def test_the_xla_back_end():
+    with on_cuda("highest"):
+        got = gradients("xla")
+    assert_close(got, gradients())
