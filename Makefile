@@ -6,14 +6,23 @@ sources = $(shell find $(1) -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -nam
 NATIVE := $(call sources,common cpu cuda)
 BUILD_FILES := pyproject.toml CMakeLists.txt cuda/settings.cmake $(wildcard */CMakeLists.txt)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+extra = $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"])')
 
-.PHONY: demo test lint format bench cuda-report gpu-check clean
+.PHONY: demo test test-upstream notebooks lint format bench cuda-report gpu-check clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m jax_attn demo $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# Compares the models with transformers' own, on real weights that it downloads.
+test-upstream: $(VENV)/.upstream
+	$(BIN)/python -m pytest -m upstream tests/models $(ARGS)
+
+# Runs them at full size, and stores their outputs.
+notebooks: $(VENV)/.test
+	$(BIN)/python -m tests.support.notebooks $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -54,7 +63,11 @@ $(VENV)/.demo: $(NATIVE) $(BUILD_FILES) | $(BIN)/pip
 # tests use the one that the `nvcc` extra names, which has to be there before the build.
 $(VENV)/.test: $(NATIVE) $(BUILD_FILES) | $(BIN)/pip
 	@echo "Installing dependencies and compiling the CPU and CUDA kernels. This takes a few minutes."
-	$(INSTALL) $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["nvcc"])')
+	$(INSTALL) $(call extra,nvcc)
 	CUDACXX=$$(realpath $(VENV)/lib/*/site-packages/nvidia/cu13/bin/nvcc) JAX_ATTN_CUDA=on JAX_ATTN_CUDA_ARCHS=90 \
 	$(INSTALL) --editable ".[test,lint]" --config-settings cmake.define.JAX_ATTN_TEST_WIDE=ON
 	@touch $@ $(VENV)/.demo
+
+$(VENV)/.upstream: $(VENV)/.test
+	$(INSTALL) $(call extra,upstream)
+	@touch $@

@@ -3,13 +3,13 @@ import os
 
 import jax
 
-from benchmarks import features, masked, scaling, speed
+from benchmarks import encoder, features, masked, scaling, speed
 from benchmarks.gpu import attention, recurrence
 from jax_attn._backends import extension
 
 CPU_TABLES = {"speed": speed, "features": features, "scaling": scaling, "masked": masked}
 GPU_TABLES = {"gpu-attention": attention, "gpu-recurrence": recurrence}
-TABLES = {**CPU_TABLES, **GPU_TABLES}
+TABLES = {**CPU_TABLES, "encoder": encoder, **GPU_TABLES}
 
 
 def main() -> None:
@@ -17,7 +17,9 @@ def main() -> None:
         prog="python -m benchmarks",
         description="Prints Markdown tables. Run it on an otherwise idle machine.",
     )
-    parser.add_argument("--only", choices=TABLES, help="one table instead of all of the CPU's")
+    parser.add_argument(
+        "--only", choices=TABLES, help="one table (default: all that need neither torch nor a GPU)"
+    )
     parser.add_argument("--rounds", type=int, default=7, help="timed runs of each program")
     args = parser.parse_args()
     if args.rounds < 2:

@@ -1,6 +1,6 @@
 """Windowed, neighborhood and self-referential attention for JAX."""
 
-from jax_attn import linen, masked, reference
+from jax_attn import linen, masked, models, plot, reference
 from jax_attn._export import export_checks
 from jax_attn._layers.neighborhood import NeighborhoodAttention
 from jax_attn._layers.self_referential import SelfReferentialAttention
@@ -9,6 +9,7 @@ from jax_attn._ops.neighborhood import neighborhood_attention
 from jax_attn._ops.self_referential import self_referential_attention
 from jax_attn._ops.windowed import windowed_attention
 from jax_attn.masked import MaskedBatch, Packed, batched, pack, unpack
+from jax_attn.models._torch_weights import load_torch_weights
 
 __all__ = [
     "MaskedBatch",
@@ -19,9 +20,12 @@ __all__ = [
     "batched",
     "export_checks",
     "linen",
+    "load_torch_weights",
     "masked",
+    "models",
     "neighborhood_attention",
     "pack",
+    "plot",
     "reference",
     "self_referential_attention",
     "unpack",

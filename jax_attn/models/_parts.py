@@ -1,0 +1,91 @@
+"""The ordinary layers that the models share."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+from flax.typing import Dtype, Initializer
+from jax import Array
+
+from jax_attn._backends import Backend
+from jax_attn._layers.attention import DEFAULT_KERNEL_INIT
+from jax_attn._ops import checks
+
+# By transformers' names.
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_fast": jax.nn.gelu,
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+}
+
+TORCH_EPSILON = 1e-5
+
+
+def check_rate(name: str, rate: object) -> float:
+    if not 0 <= (number := checks.number(name, rate)) < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, got {rate}.")
+    return number
+
+
+@functools.cache
+def normal(deviation: float) -> Initializer:
+    """Cached, so that two models of one configuration are the same to `jit`."""
+    return nnx.initializers.normal(deviation)
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """Makes layers that have one model's dtypes, initialiser and random state."""
+
+    dtype: Dtype | None
+    param_dtype: Dtype
+    backend: Backend | None
+    rngs: nnx.Rngs
+    kernel_init: Initializer = DEFAULT_KERNEL_INIT
+    epsilon: float = TORCH_EPSILON
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"dtype": self.dtype, "param_dtype": self.param_dtype, "rngs": self.rngs}
+
+    @property
+    def attention_options(self) -> dict[str, Any]:
+        return self._options | {"kernel_init": self.kernel_init, "backend": self.backend}
+
+    def linear(self, inputs: int, outputs: int) -> nnx.Linear:
+        return nnx.Linear(inputs, outputs, kernel_init=self.kernel_init, **self._options)
+
+    def embedding(self, count: int, features: int) -> nnx.Embed:
+        return nnx.Embed(count, features, embedding_init=self.kernel_init, **self._options)
+
+    def halving_convolution(self, inputs: int, outputs: int, use_bias: bool) -> nnx.Conv:
+        options = {"use_bias": use_bias, "kernel_init": self.kernel_init, **self._options}
+        return nnx.Conv(inputs, outputs, (3, 3), strides=2, padding=1, **options)
+
+    def norm(self, features: int, epsilon: float | None = None) -> nnx.LayerNorm:
+        # The fast variance cancels badly on the large activations of trained models.
+        epsilon = self.epsilon if epsilon is None else epsilon
+        return nnx.LayerNorm(features, epsilon=epsilon, use_fast_variance=False, **self._options)
+
+    def dropout(self, rate: float, shared_axes: tuple[int, ...] = ()) -> nnx.Dropout:
+        return nnx.Dropout(rate, broadcast_dims=shared_axes, rngs=self.rngs if rate else None)
+
+
+class Mlp(nnx.Module):
+    def __init__(
+        self, features: int, hidden: int, activation: str, dropout_rate: float, parts: Parts
+    ) -> None:
+        self.hidden = parts.linear(features, hidden)
+        self.activation = activation
+        self.out = parts.linear(hidden, features)
+        self.dropout = parts.dropout(dropout_rate)
+
+    def __call__(self, x: Array) -> Array:
+        return self.dropout(self.out(ACTIVATIONS[self.activation](self.hidden(x))))

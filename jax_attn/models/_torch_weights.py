@@ -1,0 +1,35 @@
+"""Loading a PyTorch module's state dict into its counterpart."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jax_attn._checkpoints import names, weights
+from jax_attn._layers.neighborhood import NeighborhoodAttention
+from jax_attn.models._srwm import SRWMBlock
+
+
+def load_torch_weights(
+    module: NeighborhoodAttention | SRWMBlock, state_dict: Mapping[str, Any]
+) -> None:
+    """Fills `module` in place. If anything does not fit, it raises and changes nothing.
+
+    Args:
+        module: A `NeighborhoodAttention`, for NATTEN's `qkv`, `proj` and `rpb`, or an `SRWMBlock`,
+            for the weights of modern-srwm's `SRWMlayer`.
+        state_dict: Tensors or arrays by name, of any floating-point type. Torch is not needed.
+    """
+    if isinstance(module, NeighborhoodAttention):
+        slots = names.natten(module)
+    elif isinstance(module, SRWMBlock):
+        slots = names.srwm(module)
+    else:
+        raise TypeError(
+            f"module must be a NeighborhoodAttention or an SRWMBlock, got {type(module).__name__}. "
+            "Longformer and NAT have from_pretrained."
+        )
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(
+            f"state_dict must map names to tensors, got {type(state_dict).__name__}. Pass "
+            "module.state_dict(), or safetensors.numpy.load_file(path)."
+        )
+    weights.fill(slots, state_dict, "state_dict", type(module).__name__)

@@ -1,0 +1,193 @@
+"""Each function draws on `ax`, or else on a new figure, and gives the axes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_attn._ops import checks
+from jax_attn.plot._weights import check_queries, weights_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_SEEN, _HIDDEN, _QUERY, _HEAT = "#3b78b8", "#eceff3", "#e4572e", "#f5a623"
+_MOST_QUERIES = 256
+_MOST_RULED = 64  # cells along a side
+_CHARACTER_INCHES, _LINE_INCHES = 0.08, 0.22
+
+
+def _axes(ax: "Axes | None", size: tuple[float, float]) -> "Axes":
+    if ax is not None:
+        return ax
+    try:
+        from matplotlib import pyplot
+    except ImportError:
+        raise ImportError("jax_attn.plot draws with matplotlib: pip install matplotlib") from None
+    return pyplot.subplots(figsize=size, layout="constrained")[1]
+
+
+def _outline(ax: "Axes", left: float, top: float, width: float = 1, height: float = 1) -> None:
+    from matplotlib.patches import Rectangle
+
+    ax.add_patch(Rectangle((left, top), width, height, fill=False, color=_QUERY, lw=2, zorder=3))
+
+
+def _seen(attention: Callable[..., Any], grid: tuple[int, ...], queries: np.ndarray) -> np.ndarray:
+    """`[len(queries), *grid]`"""
+
+    def weights() -> jax.Array:
+        x = jnp.zeros((*grid, 1, 1))
+        return weights_of(lambda values: attention(x, x, values), x, 1, queries)
+
+    return np.asarray(jax.jit(weights)())[:, 0] > 0
+
+
+def pattern(
+    attention: Callable[..., Any],
+    shape: int | Sequence[int],
+    *,
+    queries: Any = None,
+    ax: "Axes | None" = None,
+    **options: Any,
+) -> "Axes":
+    """Draws which keys are seen, as the operation itself computes it for one head.
+
+    A sequence gets a row for each query. An image gets the keys that any of the queries sees.
+
+    Args:
+        attention: `windowed_attention` or `neighborhood_attention`.
+        shape: A length, or an image's height and width.
+        queries: Positions. By default all of a sequence, thinned to 256, or an image's centre.
+        **options: The operation's own, with no batch axis, such as `window` or `global_mask`.
+    """
+    sides: Any = shape if checks.is_sequence(shape) else [shape]
+    grid = tuple(checks.positive("shape", side) for side in sides)
+    if len(grid) not in (1, 2):
+        raise ValueError(f"shape must be a length, or a height and a width; got {shape}.")
+    is_whole_sequence = queries is None and len(grid) == 1
+    if queries is None:
+        every = np.linspace(0, grid[0] - 1, min(grid[0], _MOST_QUERIES)).round().astype(int)
+        queries = every if len(grid) == 1 else [[side // 2 for side in grid]]
+    places = check_queries(queries, grid)
+    seen = _seen(functools.partial(attention, **options), grid, places)
+    cells = seen if len(grid) == 1 else seen.max(0)
+
+    ax = _axes(ax, (3.5, 3.5))
+    from matplotlib import colors, ticker
+
+    palette = colors.ListedColormap([_HIDDEN, _SEEN])
+    height = grid[0] if is_whole_sequence else len(cells)
+    extent = (-0.5, grid[-1] - 0.5, height - 0.5, -0.5)
+    ax.imshow(cells, cmap=palette, vmin=0, vmax=1, extent=extent, interpolation="nearest")
+    if max(cells.shape) <= _MOST_RULED:
+        ax.hlines(np.arange(len(cells)) - 0.5, *ax.get_xlim(), color="white", lw=0.5)
+        ax.vlines(np.arange(grid[-1]) - 0.5, *ax.get_ylim(), color="white", lw=0.5)
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(ticker.MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    ax.spines[:].set_visible(False)
+    if len(grid) == 1:
+        if not is_whole_sequence:
+            labels: dict[float, str] = dict(enumerate(map(str, places[:, 0])))
+            ax.yaxis.set_major_formatter(lambda row, _: labels.get(row, ""))
+        ax.set(xlabel="key", ylabel="query", aspect="auto", box_aspect=1)
+    else:
+        for row, column in places:
+            _outline(ax, column - 0.5, row - 0.5)
+    return ax
+
+
+def _shares(weights: ArrayLike, layout: str, axes: int) -> np.ndarray:
+    """Of the largest weight."""
+    array = np.asarray(weights, np.float32)
+    if array.ndim != axes:
+        raise ValueError(
+            f"weights must be {layout}, got shape {array.shape}. Choose an example and a query, "
+            "and choose or average the heads."
+        )
+    if not (np.isfinite(array) & (array >= 0)).all():
+        raise ValueError("weights must be finite and not negative.")
+    return array / (array.max(initial=0) or 1)
+
+
+def text(
+    tokens: Sequence[str],
+    weights: ArrayLike,
+    *,
+    query: int | None = None,
+    width: int = 100,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draws a passage, with each token shaded by its share of the largest weight.
+
+    Args:
+        tokens: Each one's text, with its spaces. Slice a long document first.
+        weights: One for each token.
+        query: A token to outline.
+        width: The characters in a line.
+    """
+    shares, width = _shares(weights, "[tokens]", 1), checks.positive("width", width)
+    if len(tokens) != len(shares):
+        raise ValueError(f"there are {len(tokens)} tokens and {len(shares)} weights.")
+    marked = None if query is None else check_queries([query], shares.shape).item()
+    words = [token.replace("\n", "↵").replace("\t", " ") or "·" for token in tokens]
+    corners, column, line = [], 0, 0
+    for word in words:
+        if column and column + len(word) > width:
+            column, line = 0, line + 1
+        corners.append((column, line))
+        column += len(word)
+
+    ax = _axes(ax, (_CHARACTER_INCHES * width, _LINE_INCHES * (line + 1) + 0.4))
+    from matplotlib.patches import Rectangle
+
+    ax.set(xlim=(-0.5, width + 0.5), ylim=(line + 1.1, -0.1))
+    ax.set_axis_off()
+    # A monospaced character is about 0.6 of its font's size wide.
+    points = ax.bbox.width / ax.figure.dpi * 72 / (width + 1) / 0.6
+    font: dict[str, Any] = {"family": "monospace", "size": points, "parse_math": False}
+    for i, (word, (column, line)) in enumerate(zip(words, corners, strict=True)):
+        ax.add_patch(Rectangle((column, line), len(word), 1, color=_HEAT, alpha=shares[i], lw=0))
+        ax.text(column, line + 0.72, word, in_layout=False, **font)
+        if i == marked:
+            _outline(ax, column, line, len(word))
+    return ax
+
+
+def image(
+    picture: ArrayLike,
+    weights: ArrayLike,
+    *,
+    query: Sequence[int] | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draws a picture, with each token shaded by its share of the largest weight.
+
+    Args:
+        picture: Grey or RGB, as `imshow` takes it.
+        weights: `[rows, columns]` of tokens, which are stretched over the picture.
+        query: A token's row and column, to outline.
+    """
+    shares, pixels = _shares(weights, "[rows, columns]", 2), np.asarray(picture)
+    if pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise ValueError(f"picture must be [height, width] or channels-last, got {pixels.shape}.")
+    marked = [] if query is None else check_queries([query], shares.shape).tolist()
+
+    ax = _axes(ax, (3.5, 3.5))
+    from matplotlib import colors
+
+    height, width = pixels.shape[:2]
+    options: dict[str, Any] = {"extent": (0, width, height, 0), "interpolation": "nearest"}
+    ax.imshow(pixels, cmap="gray", **options)
+    heat = np.empty((*shares.shape, 4))
+    heat[..., :3], heat[..., 3] = colors.to_rgb(_HEAT), 0.9 * shares
+    ax.imshow(heat, **options)
+    down, across = height / shares.shape[0], width / shares.shape[1]
+    for row, column in marked:
+        _outline(ax, column * across, row * down, across, down)
+    ax.set_axis_off()
+    return ax

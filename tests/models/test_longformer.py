@@ -1,0 +1,164 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jax_attn import models
+from jax_attn.models import Longformer, LongformerConfig, LongformerForMaskedLM
+from tests.support import checkpoints
+from tests.support.checkpoints import assert_agrees
+from tests.support.layers import assert_close, randomize
+
+FOLDER = checkpoints.FOLDER / "longformer"
+RECORDED = checkpoints.expected("longformer")
+IDS, MASK, GLOBALS = (RECORDED[k] for k in ("input_ids", "attention_mask", "global_attention_mask"))
+TINY = LongformerConfig(
+    vocab_size=50,
+    hidden_size=8,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    intermediate_size=12,
+    window=2,
+    max_length=60,
+    num_labels=3,
+)
+PAIRS = np.array([[0, 7, 8, 2, 2, *range(10, 20), 2], [0, 5, 6, 7, 8, 9, 2, 2, 9, 9, 2, *[1] * 5]])
+
+run = nnx.jit(lambda model, *args, **kwargs: model(*args, **kwargs))
+
+
+def tiny(kind=Longformer, **changes):
+    model = randomize(kind(dataclasses.replace(TINY, **changes), rngs=nnx.Rngs(0)))
+    model.eval()
+    return model
+
+
+def test_the_logits_are_transformers_own_on_padding_too(backend_name):
+    model = LongformerForMaskedLM.from_pretrained(FOLDER, backend=backend_name)
+    assert not MASK.all()
+    assert_agrees(run(model, IDS, MASK, GLOBALS), RECORDED["logits"])
+
+
+def test_masks_of_any_type_lists_and_no_batch_axis():
+    model = LongformerForMaskedLM.from_pretrained(str(FOLDER))
+    got = model(IDS[1].tolist(), MASK[1].astype(bool), GLOBALS[1].astype(np.float32))
+    assert_agrees(got, RECORDED["logits"][1])
+
+
+def test_padding_on_either_side_changes_no_real_token():
+    model, ids = tiny(), PAIRS[:1]
+    padded = np.pad(ids, [(0, 0), (3, 5)], constant_values=TINY.pad_token_id)
+    assert_close(run(model, padded, padded != TINY.pad_token_id)[:, 3:-5], run(model, ids))
+
+
+@pytest.mark.parametrize(
+    ("kind", "counts"),
+    [
+        (models.LongformerForSequenceClassification, [1, 1]),
+        (models.LongformerForQuestionAnswering, [3, 6]),
+    ],
+)
+def test_default_global_tokens_under_jit(kind, counts):
+    model, mask = tiny(kind), (PAIRS != 1).astype(int)
+    marked = (np.arange(16) < np.array(counts)[:, None]).astype(int)
+    default = run(model, PAIRS, mask)
+    shapes = [(2, 3)] if counts == [1, 1] else [(2, 16)] * 2
+    assert [x.shape for x in jax.tree.leaves(default)] == shapes
+    assert_close(default, run(model, PAIRS, mask, marked))
+    with pytest.raises(AssertionError):
+        assert_close(default, run(model, PAIRS, mask, 0 * marked))
+
+
+def test_each_layer_has_its_window_and_dilation():
+    model = tiny(window=(0, 1), dilation=(1, (3, 5)))
+    changed = PAIRS[:1].copy()
+    changed[0, 8] = 30
+    moved = np.abs(run(model, changed) - run(model, PAIRS[:1])).max(-1)[0] > 0
+    assert np.flatnonzero(moved).tolist() == [3, 5, 8, 11, 13]
+
+
+def test_token_types():
+    model = tiny(type_vocab_size=2)
+    second = run(model, PAIRS, token_type_ids=np.ones_like(PAIRS))
+    table = model.embeddings.token_type.embedding
+    table[...] = table[...][::-1]
+    assert_close(second, run(model, PAIRS))
+
+
+def with_one(array, value):
+    array = np.array(array)
+    array[1, 2] = value
+    return array
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "message"),
+    [
+        (Longformer, [with_one(PAIRS, 50)], "input_ids must be 0 to 49, got 50"),
+        (Longformer, [with_one(PAIRS, -100)], "input_ids must be 0 to 49, got -100"),
+        (Longformer, [PAIRS, with_one(PAIRS * 0 + 1, 2)], "attention_mask must hold 0 and 1"),
+        (
+            models.LongformerForQuestionAnswering,
+            [np.stack([PAIRS[0], [0, *[9] * 14, 2]])],
+            "at least two of sep_token_id=2; one has 1",
+        ),
+    ],
+)
+def test_a_bad_value_raises_or_under_jit_gives_its_example_nan(kind, arguments, message):
+    model = tiny(kind)
+    with pytest.raises(ValueError, match=message):
+        model(*arguments)
+    out = jax.tree.leaves(run(model, *arguments))[0]
+    assert np.isfinite(out[0]).all()
+    assert np.isnan(out[1]).all()
+
+
+def test_bad_shapes_and_types():
+    model = tiny()
+    assert jax.eval_shape(model, np.zeros((2, 60), int)).shape == (2, 60, 8)
+    with pytest.raises(ValueError, match=r"61 tokens.*max_length=60"):
+        model(np.zeros((2, 61), int))
+    with pytest.raises(TypeError, match="input_ids must hold integers"):
+        model(PAIRS * 1.0)
+    with pytest.raises(ValueError, match=r"global_attention_mask must have shape.*\(2, 16\)"):
+        model(PAIRS, None, PAIRS[0])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"window": (1, 2, 3)}, "window must be one value or one for each layer"),
+        ({"dilation": (1, (1, 2, 3))}, "dilation must be one value or one for each head"),
+        ({"hidden_size": 9}, "hidden_size must be a multiple"),
+        ({"hidden_dropout_prob": 1}, "hidden_dropout_prob must be at least 0 and below 1"),
+    ],
+)
+def test_bad_configs(changes, message):
+    with pytest.raises(ValueError, match=message):
+        dataclasses.replace(TINY, **changes)
+
+
+def test_from_roberta_repeats_positions_and_copies_projections(tmp_path):
+    roberta = {
+        name.replace("longformer.", "roberta."): x
+        for name, x in checkpoints.tensors("longformer").items()
+        if "_global" not in name
+    }
+    folder = checkpoints.write(tmp_path, "longformer", roberta, model_type="roberta")
+    model = LongformerForMaskedLM.from_roberta(folder, max_length=300, window=50)
+
+    short = roberta["roberta.embeddings.position_embeddings.weight"]
+    long = np.concatenate([short, short[2:], short[2:46]])
+    np.testing.assert_array_equal(model.embeddings.position.embedding[...], long)
+    assert [layer.attention.window for layer in model.layers] == [50, 50]
+    # Within one window, a global token sees what it would anyway.
+    assert_close(run(model, IDS, MASK, GLOBALS), run(model, IDS, MASK))
+    assert jax.eval_shape(model, jnp.zeros(300, int)).shape == (300, 50)
+
+    with pytest.raises(ValueError, match=r"got 'roberta'. Longformer.from_roberta reads that"):
+        Longformer.from_pretrained(folder)
+    with pytest.raises(ValueError, match=r"got 'longformer'. Longformer.from_pretrained reads"):
+        Longformer.from_roberta(FOLDER)

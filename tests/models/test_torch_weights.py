@@ -1,0 +1,76 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_attn
+from tests.support import checkpoints
+from tests.support.checkpoints import assert_agrees
+
+KINDS = {"natten_2d": jax_attn.NeighborhoodAttention, "srwm": jax_attn.models.SRWMBlock}
+
+
+def make(name, **options):
+    return KINDS[name](**checkpoints.settings(name) | options, rngs=nnx.Rngs(0))
+
+
+def values(module):
+    return [np.array(x) for x in jax.tree.leaves(nnx.state(module, nnx.Param))]
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_the_output_is_upstreams(name, backend_name):
+    module, weights = make(name, backend=backend_name), checkpoints.tensors(name)
+    jax_attn.load_torch_weights(module, weights)
+    for tensor in weights.values():
+        tensor[...] = 0  # the module must have copies
+    recorded = checkpoints.expected(name)
+    assert_agrees(nnx.jit(type(module).__call__)(module, recorded["x"]), recorded["y"])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("natten_2d", {"rpb": None, "extra": np.ones(1)}, "Missing: rpb.\n  Unexpected: extra."),
+        ("natten_2d", {"rpb": np.ones((2, 81))}, r"rpb is \(2, 81\) and should be \(2, 9, 9\)"),
+        ("natten_2d", {"proj.bias": np.ones(16, np.int8)}, "proj.bias is int8"),
+        ("srwm", {"w_b": np.ones((1, 2, 8, 1))}, r"w_b is \(1, 2, 8, 1\)"),
+        ("srwm", {"layer_norm.bias": None}, "Missing: layer_norm.bias"),
+        ("srwm", {"layer_norm.bias": "text"}, "layer_norm.bias must be a tensor"),
+    ],
+)
+def test_a_misfit_is_named_and_changes_nothing(name, changes, message):
+    module = make(name)
+    before = values(module)
+    weights = {k: x for k, x in (checkpoints.tensors(name) | changes).items() if x is not None}
+    with pytest.raises((ValueError, TypeError), match=message):
+        jax_attn.load_torch_weights(module, weights)
+    np.testing.assert_equal(values(module), before)
+
+
+def test_a_bias_table_is_never_dropped_in_silence():
+    with pytest.raises(ValueError, match="Unexpected: rpb"):
+        jax_attn.load_torch_weights(
+            make("natten_2d", use_relative_bias=False), checkpoints.tensors("natten_2d")
+        )
+
+
+def test_parameters_keep_their_dtype_and_sharding():
+    layer, weights = make("natten_2d", param_dtype=jnp.bfloat16), checkpoints.tensors("natten_2d")
+    sharding = NamedSharding(jax.make_mesh((2,), ("heads",)), P("heads"))
+    layer.relative_bias.set_value(jax.device_put(layer.relative_bias[...], sharding))
+    jax_attn.load_torch_weights(layer, weights)
+    bias = layer.relative_bias.get_value()
+    np.testing.assert_array_equal(bias, weights["rpb"].astype(jnp.bfloat16), strict=True)
+    assert bias.sharding == sharding
+    assert not layer.out.kernel.get_value().committed
+
+
+def test_other_arguments_are_refused():
+    with pytest.raises(TypeError, match="got Linear"):
+        jax_attn.load_torch_weights(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), {})
+    with pytest.raises(TypeError, match="must map names to tensors, got str"):
+        jax_attn.load_torch_weights(make("srwm"), "model.safetensors")

@@ -1,0 +1,127 @@
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from matplotlib.figure import Figure
+
+import jax_attn
+from jax_attn import plot
+from tests.support import checkpoints
+from tests.support.layers import assert_close, normal, randomize
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def test_weights_with_grouped_heads_global_tokens_padding_and_context():
+    options = {"num_kv_heads": 2, "global_projections": True, "dropout_rate": 0.5}
+    layer = jax_attn.WindowedAttention(4, 8, window=2, **options, rngs=nnx.Rngs(0))
+    layer, x, context = randomize(layer), normal(2, 11, 8), normal(2, 11, 8, seed=1)
+    i = np.arange(11)
+    masks = {"token_mask": np.tile(i != 4, (2, 1)), "global_mask": np.tile(i == 10, (2, 1))}
+    got = plot.attention_weights(layer, x, context=context, **masks, queries=[5, -1, 4])
+
+    def dense(query, project_query, project_key, sees):
+        keys = jnp.concatenate([project_key(x), layer.key(context)], axis=1).repeat(2, axis=2)
+        scores = jnp.einsum("bhd,bkhd->bhk", project_query(x)[:, query], keys) / 2**0.5
+        return jax.nn.softmax(scores, where=np.append(sees & (i != 4), [True] * 11))[..., :11]
+
+    near = dense(5, layer.query, layer.key, (abs(i - 5) <= 2) | (i == 10))
+    everywhere = dense(10, layer.global_query, layer.global_key, True)
+    assert_close(got, jnp.stack([near, everywhere, 0 * near], axis=1))
+    assert (layer.deterministic, layer.rngs.count[...]) == (None, 0)
+
+
+def test_weights_on_a_grid_rebuild_the_output():
+    options = {"kernel_size": (3, 2), "use_relative_bias": True, "channels_first": True}
+    layer = randomize(jax_attn.NeighborhoodAttention(2, 8, **options, rngs=nnx.Rngs(0)))
+    x = normal(8, 5, 7)
+    weights = plot.attention_weights(layer, x, queries=[(0, 6), (3, 2)])
+    heads = jnp.einsum("qhyx,yxhd->qhd", weights, layer.value(x.transpose(1, 2, 0)))
+    assert_close(layer.out(heads), layer(x)[:, [0, 3], [6, 2]].T)
+
+
+def test_a_layer_within_a_model():
+    model = jax_attn.models.Longformer.from_pretrained(checkpoints.FOLDER / "longformer")
+    ids, layer = np.arange(3, 40), model.layers[1].attention
+    weights = plot.attention_weights(model, ids, layer=layer, queries=[20])
+    assert np.flatnonzero(weights[0, 1]).tolist() == [*range(12, 29)]
+    assert_close(weights.sum(-1), np.ones((1, 2), np.float32))
+    assert type(layer) is jax_attn.WindowedAttention
+
+    with pytest.raises(TypeError, match=r"layer must be a WindowedAttention.*got Longformer"):
+        plot.attention_weights(model, ids, queries=[0])
+    with pytest.raises(ValueError, match="one of model's own"):
+        plot.attention_weights(model, ids, layer=nnx.clone(layer), queries=[0])
+    with pytest.raises(ValueError, match=r"queries must lie within \(37,\), got \[37\]"):
+        plot.attention_weights(model, ids, layer=layer, queries=[37])
+
+
+def test_weights_take_linear_memory():
+    layer = jax_attn.WindowedAttention(1, 4, window=2, rngs=nnx.Rngs(0))
+    program = jax.jit(lambda x: plot.attention_weights(layer, x, queries=[7]))
+    compiled = program.lower(jax.ShapeDtypeStruct((10**6, 4), "f4")).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 200 * 10**6
+
+
+def test_the_pattern_of_a_sequence(ax):
+    plot.pattern(
+        jax_attn.windowed_attention, 4, window=(1, 0), global_mask=np.arange(4) == 3, ax=ax
+    )
+    want = [[1, 0, 0, 1], [1, 1, 0, 1], [0, 1, 1, 1], [1, 1, 1, 1]]
+    np.testing.assert_array_equal(ax.images[0].get_array(), want)
+
+
+def test_a_long_sequence_is_thinned(ax):
+    plot.pattern(jax_attn.windowed_attention, 1000, window=1, ax=ax)
+    cells = ax.images[0].get_array()
+    assert cells.shape == (256, 1000)
+    assert np.flatnonzero(cells[-1]).tolist() == [998, 999]
+    assert ax.get_ylim() == (999.5, -0.5)
+
+
+def test_chosen_queries_label_their_rows(ax):
+    plot.pattern(jax_attn.windowed_attention, 9, window=0, queries=[7, 2], ax=ax)
+    assert np.argmax(ax.images[0].get_array(), axis=1).tolist() == [7, 2]
+    assert ax.yaxis.get_major_formatter()(1.0, 0) == "2"
+
+
+def test_the_pattern_of_an_image(ax):
+    options = {"kernel_size": (2, 2), "dilation": (1, 2)}
+    plot.pattern(jax_attn.neighborhood_attention, (3, 5), queries=[(0, 4)], **options, ax=ax)
+    np.testing.assert_array_equal(ax.images[0].get_array(), [[0, 0, 1, 0, 1]] * 2 + [[0] * 5])
+    assert ax.patches[0].get_xy() == (3.5, -0.5)
+
+
+def test_text_wraps_and_is_shaded(ax):
+    plot.text(["$a_", " b$\n", " c"], [0.1, 0.4, 0.2], query=-1, width=8, ax=ax)
+    ax.figure.draw_without_rendering()
+    *shades, outline = ax.patches
+    assert [(p.get_xy(), p.get_alpha()) for p in shades] == [
+        ((0, 0), 0.25),
+        ((3, 0), 1),
+        ((0, 1), 0.5),
+    ]
+    assert outline.get_xy() == (0, 1)
+    with pytest.raises(ValueError, match="2 tokens and 3 weights"):
+        plot.text(["a", "b"], [1, 2, 3], ax=ax)
+
+
+def test_weights_are_stretched_over_an_image(ax):
+    plot.image(np.zeros((20, 60, 3)), [[0, 1, 0], [0, 0, 2]], query=(1, 2), ax=ax)
+    np.testing.assert_allclose(ax.images[1].get_array()[..., 3], [[0, 0.45, 0], [0, 0, 0.9]])
+    assert ax.images[1].get_extent() == [0, 60, 20, 0]
+    assert ax.patches[0].get_bbox().bounds == (40, 10, 20, 10)
+    with pytest.raises(ValueError, match="choose or average the heads"):
+        plot.image(np.zeros((4, 4)), np.ones((2, 4, 4)), ax=ax)
+
+
+def test_without_matplotlib(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ImportError, match="pip install matplotlib"):
+        plot.text(["a"], [1])
