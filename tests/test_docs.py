@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-TOPICS = ["operations", "layers", "masked", "transformations", "devices"]
+TOPICS = ["operations", "layers", "models", "masked", "transformations", "devices"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{topic}.md" for topic in TOPICS)])

@@ -101,7 +101,13 @@ def test_the_pattern_of_an_image(ax):
 def test_text_wraps_and_is_shaded(ax):
     plot.text(["$a_", " b$\n", " c"], [0.1, 0.4, 0.2], query=-1, width=8, ax=ax)
     ax.figure.draw_without_rendering()
-    *shades, outline = ax.patches
+    *drawn, outline = ax.patches
+    shades, letters = drawn[::2], drawn[1::2]
+    for shade, word in zip(shades, letters, strict=True):
+        assert (
+            shade.get_bbox().padded(0.1).count_contains(word.get_path().get_extents().corners())
+            == 4
+        )
     assert [(p.get_xy(), p.get_alpha()) for p in shades] == [
         ((0, 0), 0.25),
         ((3, 0), 1),

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 _SEEN, _HIDDEN, _QUERY, _HEAT = "#3b78b8", "#eceff3", "#e4572e", "#f5a623"
 _MOST_QUERIES = 256
 _MOST_RULED = 64  # cells along a side
-_CHARACTER_INCHES, _LINE_INCHES = 0.08, 0.22
+_CHARACTER_INCHES = 0.09
+_LEADING = 2.6  # a line's height, in characters' widths
+_ADVANCE = 0.602  # a character's width, in ems
 
 
 def _axes(ax: "Axes | None", size: tuple[float, float]) -> "Axes":
@@ -142,17 +144,20 @@ def text(
         corners.append((column, line))
         column += len(word)
 
-    ax = _axes(ax, (_CHARACTER_INCHES * width, _LINE_INCHES * (line + 1) + 0.4))
-    from matplotlib.patches import Rectangle
+    ax = _axes(ax, (_CHARACTER_INCHES * width, _CHARACTER_INCHES * _LEADING * (line + 1) + 0.5))
+    from matplotlib import font_manager, patches, textpath, transforms
 
-    ax.set(xlim=(-0.5, width + 0.5), ylim=(line + 1.1, -0.1))
+    ax.set(xlim=(-0.5, width + 0.5), ylim=(line + 1.1, -0.1), aspect=_LEADING)
     ax.set_axis_off()
-    # A monospaced character is about 0.6 of its font's size wide.
-    points = ax.bbox.width / ax.figure.dpi * 72 / (width + 1) / 0.6
-    font: dict[str, Any] = {"family": "monospace", "size": points, "parse_math": False}
+    font = font_manager.FontProperties(family="DejaVu Sans Mono")
     for i, (word, (column, line)) in enumerate(zip(words, corners, strict=True)):
-        ax.add_patch(Rectangle((column, line), len(word), 1, color=_HEAT, alpha=shares[i], lw=0))
-        ax.text(column, line + 0.72, word, in_layout=False, **font)
+        box = patches.Rectangle((column, line), len(word), 1, color=_HEAT, alpha=shares[i], lw=0)
+        ax.add_artist(box)
+        # Outlines scale with the axes, where text would leave its box when the figure is resized.
+        if word.strip():
+            glyphs = textpath.TextPath((0, 0), word.replace("$", r"\$"), 1 / _ADVANCE, font)
+            place = transforms.Affine2D().scale(1, -1 / _LEADING).translate(column, line + 0.72)
+            ax.add_artist(patches.PathPatch(glyphs.transformed(place), color="black", lw=0))
         if i == marked:
             _outline(ax, column, line, len(word))
     return ax

@@ -1,0 +1,47 @@
+"""Each notebook runs at a reduced size, and is stored with the outputs of a whole run."""
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from tests.support import checkpoints, notebooks
+
+REDUCED = {
+    "1_patterns": {},
+    "2_long_document": {"LENGTHS": (48, 96), "WINDOW": 8},
+    "3_images": {"STEPS": 3, "DEPTH": 1},
+    "4_self_modifying_matrix": {"STEPS": 3, "TEST_EPISODES": 20},
+    "5_masked_batches": {"STEPS": 3},
+}
+
+
+def tiny_roberta(folder):
+    weights = {k: x for k, x in checkpoints.tensors("longformer").items() if "_global" not in k}
+    checkpoints.write(folder, "longformer", weights, model_type="roberta")
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    trainer = trainers.BpeTrainer(vocab_size=50, special_tokens=special, show_progress=False)
+    tokenizer.train_from_iterator(["the quick brown fox jumps over the lazy dog."], trainer)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return str(folder)
+
+
+def pictures(notebook):
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    return sum("image/png" in output.get("data", ()) for output in outputs)
+
+
+def test_every_notebook_is_listed():
+    assert {path.stem for path in notebooks.FOLDER.glob("*.ipynb")} == {*REDUCED}
+
+
+@pytest.mark.parametrize("name", REDUCED)
+def test_a_notebook_runs_and_is_stored_with_its_outputs(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    path = notebooks.FOLDER / f"{name}.ipynb"
+    model = {"MODEL": tiny_roberta(tmp_path)} if name == "2_long_document" else {}
+    stored, fresh = notebooks.read(path), notebooks.execute(path, **REDUCED[name], **model)
+    assert pictures(stored) == pictures(fresh) > 0
+    counts = [cell.execution_count for cell in stored.cells if cell.cell_type == "code"]
+    assert counts == [*range(1, len(counts) + 1)]
