@@ -62,6 +62,13 @@ def test_a_layer_within_a_model():
         plot.attention_weights(model, ids, layer=layer, queries=[37])
 
 
+def test_the_weights_of_a_map_that_nat_pads_cover_the_image_alone():
+    model = jax_attn.models.NAT.from_pretrained(checkpoints.FOLDER / "dinat")
+    layer = model.stages[0][1].attention  # kernel 3, dilation 3
+    weights = plot.attention_weights(model, normal(12, 16, 3), layer=layer, queries=[(-1, -1)])
+    np.testing.assert_array_equal(weights[0, 0] > 0, [[0] * 4, [0] * 4, [1, 0, 0, 1]])
+
+
 def test_weights_take_linear_memory():
     layer = jax_attn.WindowedAttention(1, 4, window=2, rngs=nnx.Rngs(0))
     program = jax.jit(lambda x: plot.attention_weights(layer, x, queries=[7]))
@@ -77,11 +84,12 @@ def test_the_pattern_of_a_sequence(ax):
     np.testing.assert_array_equal(ax.images[0].get_array(), want)
 
 
-def test_a_long_sequence_is_thinned(ax):
-    plot.pattern(jax_attn.windowed_attention, 1000, window=1, ax=ax)
-    cells = ax.images[0].get_array()
-    assert cells.shape == (256, 1000)
-    assert np.flatnonzero(cells[-1]).tolist() == [998, 999]
+def test_a_long_sequence_is_thinned_and_keeps_its_global_tokens(ax):
+    is_global = np.arange(1000) == 502
+    plot.pattern(jax_attn.windowed_attention, 1000, window=0, global_mask=is_global, ax=ax)
+    want = np.eye(256, dtype=bool)
+    want[128] = want[:, 128] = True
+    np.testing.assert_array_equal(ax.images[0].get_array(), want)
     assert ax.get_ylim() == (999.5, -0.5)
 
 
@@ -116,6 +124,15 @@ def test_text_wraps_and_is_shaded(ax):
     assert outline.get_xy() == (0, 1)
     with pytest.raises(ValueError, match="2 tokens and 3 weights"):
         plot.text(["a", "b"], [1, 2, 3], ax=ax)
+
+
+def test_invisible_tokens_and_wrong_arguments(ax):
+    plot.text(["\u200b", "", " ", "\ufe0f"], [0] * 4, ax=ax)
+    assert len(ax.patches) == 4 + 3  # a box for each, and a mark for all but the space
+    with pytest.raises(TypeError, match="tokens must be strings"):
+        plot.text([17], [1], ax=ax)
+    with pytest.raises(TypeError, match="must be windowed_attention or neighborhood_attention"):
+        plot.pattern(jax_attn.self_referential_attention, 8, ax=ax)
 
 
 def test_weights_are_stretched_over_an_image(ax):

@@ -57,8 +57,8 @@ def layer_norm(name: str, module: nnx.LayerNorm) -> Iterator[Slot]:
     yield from same(f"{name}.bias", module.bias)
 
 
-def names_of(slots: Iterable[Slot]) -> set[str]:
-    return {name for slot in slots for name in slot.sources}
+def shapes_of(slots: Iterable[Slot]) -> dict[str, Shape]:
+    return {name: shape for slot in slots for name, shape in slot.sources.items()}
 
 
 def listed(items: Sequence[str]) -> str:
@@ -69,8 +69,8 @@ def listed(items: Sequence[str]) -> str:
 def as_numpy(name: str, tensor: Any) -> np.ndarray:
     if hasattr(tensor, "detach"):  # PyTorch's, whose bfloat16 NumPy does not know
         tensor = tensor.detach().cpu()
-        is_half = tensor.is_floating_point() and tensor.element_size() == 2
-        tensor = (tensor.float() if is_half else tensor).numpy()
+        is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
+        tensor = (tensor.float() if is_narrow else tensor).numpy()
     if not isinstance(tensor, np.ndarray | jax.Array):
         raise TypeError(f"{name} must be a tensor or an array, got {type(tensor).__name__}.")
     return np.asarray(tensor)
@@ -118,8 +118,7 @@ def _converted(slot: Slot, tensors: Mapping[str, Any]) -> jax.Array:
 
 def fill(slots: Iterable[Slot], tensors: Mapping[str, Any], source: str, target: str) -> None:
     slots = list(slots)
-    shapes = {name: shape for slot in slots for name, shape in slot.sources.items()}
-    if mismatches := _mismatches(shapes, tensors):
+    if mismatches := _mismatches(shapes_of(slots), tensors):
         raise ValueError("\n  ".join([f"{source} does not fit this {target}.", *mismatches]))
     values = [_converted(slot, tensors) for slot in slots]
     for slot, value in zip(slots, values, strict=True):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype
@@ -20,6 +21,12 @@ from jax_attn.models._parts import ACTIVATIONS, Mlp, Parts, normal
 from jax_attn.models._tokens import Tokens, check_tokens
 
 
+def _look_up(table: nnx.Embed, indices: Array) -> Array:
+    """On Explicit mesh axes, JAX must be told that the vectors are split as the indices are."""
+    sharding = jax.typeof(indices).sharding
+    return table(indices, out_sharding=sharding if any(sharding.spec) else None)
+
+
 class Embeddings(nnx.Module):
     def __init__(self, config: LongformerConfig, parts: Parts) -> None:
         width, self.pad_token_id = config.hidden_size, config.pad_token_id
@@ -34,7 +41,8 @@ class Embeddings(nnx.Module):
         counts = tokens.ids != self.pad_token_id
         positions = self.pad_token_id + jnp.cumsum(counts, axis=-1) * counts
         types = jnp.zeros_like(tokens.ids) if tokens.type_ids is None else tokens.type_ids
-        x = self.word(tokens.ids) + self.position(positions) + self.token_type(types)
+        x = _look_up(self.word, tokens.ids) + _look_up(self.position, positions)
+        x += _look_up(self.token_type, types)
         if tokens.is_faulty is not None:
             x = jnp.where(tokens.is_faulty[..., None], jnp.nan, x)
         return self.dropout(self.norm(x))
@@ -140,7 +148,7 @@ class _Model(nnx.Module):
         """Makes a RoBERTa long, as the paper does. The other arguments are `from_pretrained`'s.
 
         Its position embeddings are repeated up to `max_length`, and the global projections start as
-        copies of the local ones. On a text within `window`, the results are RoBERTa's own.
+        copies of the local ones. On a text within `window`, real tokens get RoBERTa's own results.
         """
         checkpoint = Checkpoint(name, revision)
         saved = _pretrained.read_config(LongformerConfig, checkpoint, configs.roberta_fields)
@@ -154,14 +162,15 @@ class _Model(nnx.Module):
 
     def _load(self, tensors: Mapping[str, Any], source: str, saved: LongformerConfig) -> None:
         head = [*self._head_slots()]
-        own = weights.names_of(head)
+        own = weights.shapes_of(head)
         tensors = {
             name: tensor
             for name, tensor in tensors.items()
             if name in own or not names.LONGFORMER_HEADS.fullmatch(name)
         }
-        classifies = isinstance(self, LongformerForSequenceClassification)
-        has_other_labels = classifies and self.config.num_labels != saved.num_labels
+        has_other_labels = self.config.num_labels != saved.num_labels
+        if has_other_labels and not isinstance(self, LongformerForSequenceClassification):
+            raise TypeError(f"num_labels means nothing to a {type(self).__name__}.")
         body = [*names.longformer_encoder(self)]
         _pretrained.load(self, body, head, tensors, source, has_other_labels)
 

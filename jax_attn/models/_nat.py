@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -36,14 +37,26 @@ class Downsampler(nnx.Module):
         return self.norm(x)
 
 
+class PaddedAttention(NeighborhoodAttention):
+    """Upstream pads a small map with zeros and attends to them, and its weights expect that."""
+
+    def __call__(self, x: Any, **options: Any) -> Array:
+        height, width = x.shape[-3:-1]
+        pattern = self._pattern()
+        least = pattern.kernel_size[0] * pattern.dilation[0]
+        # Within `batched`, the sides are symbolic.
+        padding = [(0, jax.core.max_dim(least - side, 0)) for side in (height, width)]
+        x = jnp.pad(x, [*[(0, 0)] * (x.ndim - 3), *padding, (0, 0)])
+        return super().__call__(x, **options)[..., :height, :width, :]
+
+
 class Block(nnx.Module):
     def __init__(
         self, config: NATConfig, stage: int, dilation: int, drop_path_rate: float, parts: Parts
     ) -> None:
         width, rate = config.embed_dim << stage, config.attention_probs_dropout_prob
-        self.least_side = config.kernel_size * dilation
         self.attention_norm = parts.norm(width)
-        self.attention = NeighborhoodAttention(
+        self.attention = PaddedAttention(
             config.num_heads[stage],
             width,
             kernel_size=(config.kernel_size,) * 2,
@@ -67,15 +80,8 @@ class Block(nnx.Module):
         )
 
     def __call__(self, x: Array) -> Array:
-        x += self._branch(0, self.dropout(self._attend(self.attention_norm(x))))
+        x += self._branch(0, self.dropout(self.attention(self.attention_norm(x))))
         return x + self._branch(1, self.mlp(self.mlp_norm(x)))
-
-    def _attend(self, x: Array) -> Array:
-        """Upstream pads a small map with zeros and attends to them, and its weights expect that."""
-        height, width = x.shape[-3:-1]
-        padding = [(0, max(self.least_side - side, 0)) for side in (height, width)]
-        x = jnp.pad(x, [*[(0, 0)] * (x.ndim - 3), *padding, (0, 0)])
-        return self.attention(x)[..., :height, :width, :]
 
     def _branch(self, index: int, x: Array) -> Array:
         if self.layer_scale is not None:

@@ -1,11 +1,13 @@
 """The ordinary layers that the models share."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype, Initializer
 from jax import Array
@@ -34,6 +36,15 @@ def check_rate(name: str, rate: object) -> float:
     return number
 
 
+def _check_dtype(name: str, dtype: Any) -> None:
+    with contextlib.suppress(TypeError):
+        if jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
+            return
+    raise TypeError(
+        f"{name} must be a floating-point type of JAX's, such as jnp.bfloat16; got {dtype!r}."
+    )
+
+
 @functools.cache
 def normal(deviation: float) -> Initializer:
     """Cached, so that two models of one configuration are the same to `jit`."""
@@ -50,6 +61,11 @@ class Parts:
     rngs: nnx.Rngs
     kernel_init: Initializer = DEFAULT_KERNEL_INIT
     epsilon: float = TORCH_EPSILON
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            _check_dtype("dtype", self.dtype)
+        _check_dtype("param_dtype", self.param_dtype)
 
     @property
     def _options(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 from flax import nnx
 
 from jax_attn._checkpoints import configs, weights
@@ -45,15 +46,16 @@ def load(
     has_other_labels: bool,
 ) -> None:
     """Fills the body, and the head too unless it is new. Then turns dropout off."""
-    head_names = weights.names_of(head)
-    is_new = bool(head) and (has_other_labels or head_names.isdisjoint(tensors))
+    shapes = weights.shapes_of(head)
+    fits = [np.shape(tensors[name]) == shape for name, shape in shapes.items() if name in tensors]
+    is_new = bool(head) and (not fits or (has_other_labels and not all(fits)))
     if is_new:
-        tensors = {name: x for name, x in tensors.items() if name not in head_names}
+        tensors = {name: x for name, x in tensors.items() if name not in shapes}
     weights.fill(body if is_new else [*body, *head], tensors, source, type(model).__name__)
     model.eval()
     if is_new:
         warnings.warn(
-            f"{source} has no such head, so {weights.listed(sorted(head_names))} are newly "
+            f"{source} has no such head, so {weights.listed(sorted(shapes))} are newly "
             "initialised. Train the model before you use its predictions.",
             stacklevel=4,
         )

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,13 +11,15 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_attn._ops import checks
+from jax_attn._ops.neighborhood import neighborhood_attention
+from jax_attn._ops.windowed import windowed_attention
 from jax_attn.plot._weights import check_queries, weights_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _SEEN, _HIDDEN, _QUERY, _HEAT = "#3b78b8", "#eceff3", "#e4572e", "#f5a623"
-_MOST_QUERIES = 256
+_MOST_CELLS = 256
 _MOST_RULED = 64  # cells along a side
 _CHARACTER_INCHES = 0.09
 _LEADING = 2.6  # a line's height, in characters' widths
@@ -49,6 +52,18 @@ def _seen(attention: Callable[..., Any], grid: tuple[int, ...], queries: np.ndar
     return np.asarray(jax.jit(weights)())[:, 0] > 0
 
 
+def _stretches(length: int) -> np.ndarray:
+    """Where each of a picture's cells starts."""
+    return np.linspace(0, length, min(length, _MOST_CELLS), endpoint=False).astype(int)
+
+
+def _thinned(length: int, global_mask: Any) -> list[int]:
+    """One query for each cell, which is a global one if it has any."""
+    is_global = checks.mask("global_mask", global_mask, (length,), "[length]")
+    flags = np.zeros(length, bool) if is_global is None else np.asarray(is_global)
+    return [int(a + flags[a:b].argmax()) for a, b in pairwise([*_stretches(length), length])]
+
+
 def pattern(
     attention: Callable[..., Any],
     shape: int | Sequence[int],
@@ -59,25 +74,34 @@ def pattern(
 ) -> "Axes":
     """Draws which keys are seen, as the operation itself computes it for one head.
 
-    A sequence gets a row for each query. An image gets the keys that any of the queries sees.
+    A sequence gets a row for each query, and past 256 tokens a cell stands for several. An image
+    gets the keys that any of the queries sees.
 
     Args:
         attention: `windowed_attention` or `neighborhood_attention`.
         shape: A length, or an image's height and width.
-        queries: Positions. By default all of a sequence, thinned to 256, or an image's centre.
+        queries: Positions. By default all of a sequence, or an image's centre.
         **options: The operation's own, with no batch axis, such as `window` or `global_mask`.
     """
+    operation = getattr(attention, "func", attention)  # of a partial
+    if operation not in (windowed_attention, neighborhood_attention):
+        raise TypeError(
+            "attention must be windowed_attention or neighborhood_attention, got "
+            f"{attention!r:.60}. For a layer, use attention_weights."
+        )
     sides: Any = shape if checks.is_sequence(shape) else [shape]
     grid = tuple(checks.positive("shape", side) for side in sides)
     if len(grid) not in (1, 2):
         raise ValueError(f"shape must be a length, or a height and a width; got {shape}.")
     is_whole_sequence = queries is None and len(grid) == 1
-    if queries is None:
-        every = np.linspace(0, grid[0] - 1, min(grid[0], _MOST_QUERIES)).round().astype(int)
-        queries = every if len(grid) == 1 else [[side // 2 for side in grid]]
+    if is_whole_sequence:
+        queries = _thinned(grid[0], options.get("global_mask"))
+    elif queries is None:
+        queries = [[side // 2 for side in grid]]
     places = check_queries(queries, grid)
     seen = _seen(functools.partial(attention, **options), grid, places)
-    cells = seen if len(grid) == 1 else seen.max(0)
+    # Resampling would lose a lone column.
+    cells = np.maximum.reduceat(seen, _stretches(grid[0]), 1) if len(grid) == 1 else seen.max(0)
 
     ax = _axes(ax, (3.5, 3.5))
     from matplotlib import colors, ticker
@@ -136,7 +160,10 @@ def text(
     if len(tokens) != len(shares):
         raise ValueError(f"there are {len(tokens)} tokens and {len(shares)} weights.")
     marked = None if query is None else check_queries([query], shares.shape).item()
-    words = [token.replace("\n", "↵").replace("\t", " ") or "·" for token in tokens]
+    if not all(isinstance(token, str) for token in tokens):
+        raise TypeError("tokens must be strings. Decode each id with the tokenizer first.")
+    words = [token.replace("\n", "↵").replace("\t", " ") for token in tokens]
+    words = ["".join(c if c.isprintable() else "·" for c in word) or "·" for word in words]
     corners, column, line = [], 0, 0
     for word in words:
         if column and column + len(word) > width:
@@ -145,19 +172,21 @@ def text(
         column += len(word)
 
     ax = _axes(ax, (_CHARACTER_INCHES * width, _CHARACTER_INCHES * _LEADING * (line + 1) + 0.5))
-    from matplotlib import font_manager, patches, textpath, transforms
+    from matplotlib import font_manager, patches, path, textpath
 
     ax.set(xlim=(-0.5, width + 0.5), ylim=(line + 1.1, -0.1), aspect=_LEADING)
     ax.set_axis_off()
     font = font_manager.FontProperties(family="DejaVu Sans Mono")
+    letters = textpath.text_to_path
+    unit = 1 / (letters.FONT_SCALE * _ADVANCE)
     for i, (word, (column, line)) in enumerate(zip(words, corners, strict=True)):
         box = patches.Rectangle((column, line), len(word), 1, color=_HEAT, alpha=shares[i], lw=0)
         ax.add_artist(box)
         # Outlines scale with the axes, where text would leave its box when the figure is resized.
-        if word.strip():
-            glyphs = textpath.TextPath((0, 0), word.replace("$", r"\$"), 1 / _ADVANCE, font)
-            place = transforms.Affine2D().scale(1, -1 / _LEADING).translate(column, line + 0.72)
-            ax.add_artist(patches.PathPatch(glyphs.transformed(place), color="black", lw=0))
+        points, codes = letters.get_text_path(font, word)
+        if len(points):
+            points = (column, line + 0.72) + np.array(points) * (unit, -unit / _LEADING)
+            ax.add_artist(patches.PathPatch(path.Path(points, codes), color="black", lw=0))
         if i == marked:
             _outline(ax, column, line, len(word))
     return ax

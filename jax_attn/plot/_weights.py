@@ -88,7 +88,8 @@ def attention_weights(
         layer: Which of the model's layers, unless the model is one itself.
 
     Returns:
-        `[*batch, len(queries), heads, *tokens]`. Each sums to 1, less what goes to `context`.
+        `[*batch, len(queries), heads, *tokens]`. Each sums to 1, less what goes to `context`, or to
+        the zeros with which NAT pads a small map.
     """
     chosen = model if layer is None else layer
     if not isinstance(chosen, Layer):
@@ -116,8 +117,9 @@ def _before_projection(layer: Layer, x: Any, options: dict[str, Any], values: Ar
     outputs, unused = [], [values]
 
     def value(x: Array) -> Array:
-        # The tokens come first, and then any context.
-        return unused.pop() if unused else jnp.zeros((*x.shape[:-1], *values.shape[-2:]))
+        # The tokens come first, which NAT's layers may have padded, and then any context.
+        zeros = jnp.zeros((*x.shape[:-1], *values.shape[-2:]), values.dtype)
+        return zeros.at[*map(slice, values.shape)].set(unused.pop()) if unused else zeros
 
     def out(heads: Array) -> Array:
         outputs.append(heads)

@@ -192,6 +192,10 @@ def test_the_config_and_changes_to_it(load):
     assert {x.dtype.name for x in values(model)} == {"bfloat16"}
     with pytest.raises(TypeError, match=r"no option attention_window.* window,"):
         Longformer.from_pretrained(FOLDER, attention_window=4)
+    with pytest.raises(TypeError, match="num_labels means nothing to a Longformer"):
+        Longformer.from_pretrained(FOLDER, num_labels=4)
+    with pytest.raises(TypeError, match=r"dtype must be a floating-point type.*'auto'"):
+        Longformer.from_pretrained(FOLDER, dtype="auto")
 
 
 @pytest.mark.parametrize(
@@ -214,3 +218,9 @@ def test_other_labels_get_a_new_classifier():
         model = NAT.from_pretrained(checkpoints.FOLDER / "dinat", num_labels=3)
     assert model.classifier.kernel.shape == (16, 3)
     assert_same(model.stages, NAT.from_pretrained(checkpoints.FOLDER / "dinat").stages)
+
+
+def test_a_classifier_that_fits_is_kept_whatever_the_config_says(tmp_path):
+    folder = checkpoints.write(tmp_path, "dinat", id2label=None)
+    kernel = NAT.from_pretrained(folder, num_labels=7).classifier.kernel[...]
+    np.testing.assert_array_equal(kernel.T, checkpoints.tensors("dinat")["classifier.weight"])

@@ -80,6 +80,22 @@ def test_each_layer_has_its_window_and_dilation():
     assert np.flatnonzero(moved).tolist() == [3, 5, 8, 11, 13]
 
 
+@pytest.mark.parametrize(
+    "kind",
+    [
+        LongformerForMaskedLM,
+        models.LongformerForSequenceClassification,
+        models.LongformerForQuestionAnswering,
+    ],
+)
+def test_a_batch_that_is_split_along_an_explicit_axis(kind):
+    want = run(tiny(kind), PAIRS, PAIRS != 1)
+    with jax.set_mesh(jax.make_mesh((2,), ("batch",))):
+        got = run(tiny(kind), *jax.device_put((PAIRS, PAIRS != 1), jax.P("batch")))
+    assert jax.tree.leaves(got)[0].sharding.spec[0] == "batch"
+    assert_close(got, want)
+
+
 def test_token_types():
     model = tiny(type_vocab_size=2)
     second = run(model, PAIRS, token_type_ids=np.ones_like(PAIRS))

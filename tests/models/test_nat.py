@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jax_attn import MaskedBatch, NeighborhoodAttention, batched
 from jax_attn.models import NAT, NATConfig
 from tests.support import checkpoints
 from tests.support.checkpoints import assert_agrees
@@ -24,7 +25,7 @@ def test_the_logits_are_transformers_own(backend_name):
 
 def test_the_recorded_logits_depend_on_the_padding_of_small_maps():
     model = NAT.from_pretrained(FOLDER)
-    model.stages[1][1].least_side = 0
+    model.stages[1][1].attention.__class__ = NeighborhoodAttention
     with pytest.raises(AssertionError):
         assert_agrees(run(model, RECORDED["images"]), RECORDED["logits"])
 
@@ -54,6 +55,12 @@ def test_the_published_sizes(size, millions):
     model = nnx.eval_shape(lambda: NAT(config, rngs=nnx.Rngs(0)))
     count = sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param)))
     assert round(count / 1e6) == millions
+
+
+def test_images_of_different_sizes_in_one_batch():
+    model, images = NAT.from_pretrained(FOLDER), [normal(50, 13, 3), normal(9, 42, 3)]
+    got = jax.jit(batched(model))(MaskedBatch.from_list(images, ragged_axes=(0, 1)))
+    assert_close(got, np.stack([run(model, image) for image in images]))
 
 
 def test_drop_path_takes_whole_examples():
