@@ -3,13 +3,13 @@ import os
 
 import jax
 
-from benchmarks import encoder, features, masked, scaling, speed
+from benchmarks import against_peers, encoder, features, masked, scaling, speed
 from benchmarks.gpu import attention, recurrence
 from jax_attn._backends import extension
 
 CPU_TABLES = {"speed": speed, "features": features, "scaling": scaling, "masked": masked}
 GPU_TABLES = {"gpu-attention": attention, "gpu-recurrence": recurrence}
-TABLES = {**CPU_TABLES, "encoder": encoder, **GPU_TABLES}
+TABLES = {**CPU_TABLES, "peers": against_peers, "encoder": encoder, **GPU_TABLES}
 
 
 def main() -> None:

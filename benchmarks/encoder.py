@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from benchmarks import timing
+from jax_attn._cli.bench import timing
 from jax_attn.models import Longformer
 
 COLUMNS = ["jax_attn, ms", "transformers, ms", "Ratio", "Largest difference", "Peer's versions"]

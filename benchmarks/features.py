@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import timing
 from benchmarks.workloads import WORKLOADS, Workload, normal
+from jax_attn._cli.bench import timing
 
 COLUMNS = ["Workload", "Feature", "Forward", "Training"]
 

@@ -12,8 +12,8 @@ from flax import nnx
 from jax import Array
 
 import jax_attn
-from benchmarks import timing
 from jax_attn import MaskedBatch
+from jax_attn._cli.bench import timing
 
 COLUMNS = ["Model", "Pass", "By hand, ms", "`batched`, ms", "Ratio"]
 VOCABULARY, WIDTH, CLASSES = 1000, 128, 10

@@ -12,8 +12,8 @@ from jax import Array
 TILES = {1: 128, 2: 8, 3: 4}
 
 
-def gathered_tiles(grid: tuple[int, ...], kernel: int, shifts: bool) -> Callable[..., Array]:
-    """Dense attention between each tile of queries and a gathered copy of its halo."""
+def tiles(grid: tuple[int, ...], kernel: int, shifts: bool) -> tuple[np.ndarray, ...]:
+    """Each tile's queries, the keys of its halo, and which of their pairs attend."""
     tile = TILES[len(grid)]
     halo = tile + kernel - 1
     query_index: np.ndarray = np.zeros((1, 1), np.int32)
@@ -30,6 +30,12 @@ def gathered_tiles(grid: tuple[int, ...], kernel: int, shifts: bool) -> Callable
             np.kron(old * length, np.ones_like(new)) + np.kron(np.ones_like(old), new)
             for old, new in [(query_index, i), (key_index, j)]
         )
+    return query_index, key_index, mask
+
+
+def gathered_tiles(grid: tuple[int, ...], kernel: int, shifts: bool) -> Callable[..., Array]:
+    """Dense attention between each tile of queries and a gathered copy of its halo."""
+    query_index, key_index, mask = tiles(grid, kernel, shifts)
 
     def attention(query: Array, key: Array, value: Array) -> Array:
         q, k, v = (x.reshape(len(x), -1, *x.shape[-2:]) for x in (query, key, value))

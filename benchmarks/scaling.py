@@ -5,8 +5,9 @@ import resource
 import sys
 from collections.abc import Callable, Iterator
 
-from benchmarks import timing, workloads
+from benchmarks import workloads
 from benchmarks.workloads import Workload
+from jax_attn._cli.bench import timing
 
 COLUMNS = [
     "Operation",

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from benchmarks import timing
-from benchmarks.workloads import TRAINING_FLOPS, WORKLOADS
+from benchmarks.workloads import WORKLOADS
+from jax_attn._cli.bench import timing
+from jax_attn._cli.bench.problems import TRAINING_FLOPS
 
 COLUMNS = [
     "Workload",

@@ -12,8 +12,6 @@ import numpy as np
 import jax_attn
 from benchmarks import peers
 
-TRAINING_FLOPS = 3.5  # times the forward pass's
-
 
 @dataclass(frozen=True)
 class Workload:

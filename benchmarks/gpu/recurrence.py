@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Iterator
 
-from benchmarks import timing
-from benchmarks.gpu.rivals import compare, in_jax
+from benchmarks.rivals import compare, in_jax, in_one_line
 from benchmarks.workloads import self_referential
+from jax_attn._cli.bench import timing
 
 COLUMNS = ["Batch x length x heads x D", "Pass", "cuda, ms", "Peer, ms"]
 PROBLEMS = [(20, 512, 8, 96), (20, 512, 16, 48)]
@@ -17,5 +17,5 @@ def rows(rounds: int) -> Iterator[list[str]]:
         for mode in timing.MODES:
             ours = in_jax(workload.on("cuda"), workload.inputs, mode)
             scan = functools.partial(in_jax, workload.make_peer(), workload.inputs, mode)
-            times, others = compare({"cuda": ours}, {"lax.scan": scan}, rounds)
-            yield [" x ".join(map(str, shape)), mode, f"{times['cuda']:.3f}", others]
+            times, others = compare({"cuda": ours}, {"lax.scan": scan}, rounds, tolerance=0.02)
+            yield [" x ".join(map(str, shape)), mode, f"{times['cuda']:.3f}", in_one_line(others)]

@@ -8,13 +8,10 @@ from pathlib import Path
 from typing import get_args
 
 from jax_attn._backends import Backend
+from jax_attn._cli import bench
+from jax_attn._cli.bench.options import add_operations
 from jax_attn._cli.errors import CommandError
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
-    return int(text)
+from jax_attn._cli.values import at_least
 
 
 def _require_extra(extra: str, *modules: str) -> None:
@@ -38,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     summary = "train one small model with each kind of attention"
     demo = commands.add_parser("demo", help=summary, description=summary)
     demo.add_argument(
-        "--steps", type=_count, default=600, metavar="N", help="for each model (default: 600)"
+        "--steps", type=at_least(1), default=600, metavar="N", help="for each model (default: 600)"
     )
     demo.add_argument(
         "--text", type=Path, metavar="FILE", help="text to model (default: Python's manual)"
@@ -48,6 +45,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--backend", choices=get_args(Backend), help="(default: the fastest)")
     demo.set_defaults(run=_demo)
+
+    summary = "time a problem on each back end that runs on this device"
+    timer = commands.add_parser("bench", help=summary, description=summary)
+    add_operations(timer)
+    timer.set_defaults(run=bench.run)
     return parser
 
 

@@ -1,5 +1,6 @@
 """Times compiled programs against each other."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -11,6 +12,9 @@ import jax.numpy as jnp
 
 Name = TypeVar("Name", bound=Hashable)
 
+# On a GPU one run may take less time than waiting for it does, so runs are queued for this long.
+QUEUE_SECONDS = 0.02
+
 
 @dataclass(frozen=True)
 class Program:
@@ -18,7 +22,13 @@ class Program:
     arguments: tuple[Any, ...]
 
     def __call__(self) -> Any:
-        return jax.block_until_ready(self.compiled(*self.arguments))
+        return self.run(1)
+
+    def run(self, times: int) -> Any:
+        """Queues so many runs, and gives the results of the last."""
+        for _ in range(times):
+            results = self.compiled(*self.arguments)
+        return jax.block_until_ready(results)
 
     @property
     def temporary_bytes(self) -> int:
@@ -52,9 +62,9 @@ MATMUL_SIDE = 2048
 MATMUL_FLOPS = 2 * MATMUL_SIDE**3
 
 
-def matmul() -> Program:
+def matmul(side: int = MATMUL_SIDE, dtype: str = "float32") -> Program:
     """The yardstick for FLOP/s."""
-    a, b = jax.random.normal(jax.random.key(0), (2, MATMUL_SIDE, MATMUL_SIDE))
+    a, b = jax.random.normal(jax.random.key(0), (2, side, side), dtype)
     return forward(lambda a, b: jnp.matmul(a, b), {"a": a, "b": b})
 
 
@@ -80,3 +90,17 @@ def race(programs: Mapping[Name, Callable[[], Any]], rounds: int) -> dict[Name, 
         low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
         timings[name] = Timing(median, (high - low) / median)
     return timings
+
+
+def _runs_to_queue(run: Callable[[int], Any]) -> int:
+    run(1)
+    start = time.perf_counter()
+    run(1)
+    return max(int(QUEUE_SECONDS / (time.perf_counter() - start)), 1)
+
+
+def race_queued(runs: Mapping[Name, Callable[[int], Any]], rounds: int) -> dict[Name, Timing]:
+    """Like `race`, for functions that queue a number of runs and wait for them. Times one."""
+    counts = {name: _runs_to_queue(run) for name, run in runs.items()}
+    times = race({name: functools.partial(run, counts[name]) for name, run in runs.items()}, rounds)
+    return {name: t._replace(median=t.median / counts[name]) for name, t in times.items()}

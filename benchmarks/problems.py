@@ -1,4 +1,4 @@
-"""The problems of local attention that are timed on a GPU."""
+"""Problems of local attention, described so that peers can run them too."""
 
 import math
 from dataclasses import dataclass
@@ -59,13 +59,3 @@ class Problem:
         shape = (self.batch, *self.pattern.grid, self.heads, self.dim)
         names = ("query", "key", "value")
         return {name: normal(i, *shape).astype(dtype) for i, name in enumerate(names)}
-
-
-PROBLEMS = {
-    "sequence": Problem(Pattern((32768,), (2048,)), 1, 1, 128),
-    "causal": Problem(Pattern((16384,), (4096,), shifts=False, is_causal=True), 1, 16, 128),
-    "longformer": Problem(Pattern((4096,), (513,), shifts=False), 1, 12, 64),
-    "nat": Problem(Pattern((56, 56), (7, 7)), 64, 2, 32),
-    "image": Problem(Pattern((256, 256), (80, 80)), 1, 24, 128),
-    "clip": Problem(Pattern((30, 48, 80), (18, 24, 24)), 1, 24, 128),
-}
