@@ -1,6 +1,8 @@
 """Each workload beside the peers that are installed, whose outputs are checked first."""
 
+import ctypes
 import functools
+import platform
 from collections.abc import Callable, Iterator
 
 from benchmarks import libraries
@@ -18,7 +20,16 @@ PATTERNS = {
 }
 
 
+def keep_freed_memory() -> None:
+    """Peers make large temporaries, and faulting those in on every call can double their time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)  # never
+
+
 def rows(rounds: int) -> Iterator[list[str]]:
+    keep_freed_memory()
     for name, make in WORKLOADS.items():
         workload = make()
         for mode in timing.MODES:

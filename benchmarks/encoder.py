@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from benchmarks.against_peers import keep_freed_memory
 from jax_attn._cli.bench import timing
 from jax_attn.models import Longformer
 
@@ -20,6 +21,7 @@ def rows(rounds: int) -> Iterator[list[str]]:
     except ImportError as error:
         raise SystemExit(f'{error}. Run pip install ".[upstream]" first.') from None
 
+    keep_freed_memory()
     torch.manual_seed(0)
     config = transformers.LongformerConfig(max_position_embeddings=LENGTH + 2)
     theirs = transformers.LongformerModel(config, add_pooling_layer=False).eval()

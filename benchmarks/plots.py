@@ -14,10 +14,10 @@ from matplotlib.figure import Figure
 from benchmarks import workloads
 from jax_attn._cli.bench import timing
 
-HEADS, DIM, ROUNDS = 2, 64, 3
+HEADS, DIM, ROUNDS = 1, 64, 2
 LENGTHS, WINDOW = [1024 * 4**i for i in range(5)], 256
-WINDOWS, LENGTH = [16, 64, 256, 1024], 8192
-DENSE, LONGEST_DENSE = "jax.nn.dot_product_attention", 8192
+WINDOWS, LENGTH = [16, 64, 256, 1024], 4096
+DENSE, LONGEST_DENSE = "jax.nn.dot_product_attention", 4096
 NAMES = {"cpu": 'jax_attn, "cpu"', "xla": 'jax_attn, "xla"', DENSE: DENSE}
 
 
@@ -62,7 +62,7 @@ def main() -> None:
     draw(axes[2:], f"window, on {LENGTH:,} tokens", [(w, measure(LENGTH, w)) for w in WINDOWS])
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.suptitle(
-        f"Windowed attention, forward and backward: {HEADS} heads of {DIM} in float32, on "
+        f"Windowed attention, forward and backward: {HEADS} head of {DIM} in float32, on "
         f"{os.cpu_count()} CPU cores"
     )
     figure.savefig(path, dpi=100)

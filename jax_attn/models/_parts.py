@@ -16,9 +16,16 @@ from jax_attn._backends import Backend
 from jax_attn._layers.attention import DEFAULT_KERNEL_INIT
 from jax_attn._ops import checks
 
+
+def _gelu(x: Array) -> Array:
+    """JAX's own goes through erfc, which slows a whole Longformer on a CPU by a tenth."""
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
+
+
 # By transformers' names.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": _gelu,
     "gelu_fast": jax.nn.gelu,
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,

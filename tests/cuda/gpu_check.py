@@ -63,6 +63,7 @@ STAGES = {
     "suite": [[*PARALLEL, "tests/ops", "tests/backends/test_frames.py", "-k", "cuda"]],
     "sweep": [[*PARALLEL, "tests/ops/test_sweep.py"]],
     "large": [[*PYTEST, "tests/cuda/test_on_a_gpu.py"]],
+    "models": [[*PARALLEL, "tests/cuda/test_models_on_a_gpu.py"]],
     "sanitizer": [sanitized(tool) for tool in ("memcheck", "racecheck", "synccheck")],
     "attention-speed": [[PYTHON, "-m", "benchmarks", "--only", "gpu-attention"]],
     "recurrence-speed": [[PYTHON, "-m", "benchmarks", "--only", "gpu-recurrence"]],
