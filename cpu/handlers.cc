@@ -3,6 +3,7 @@
 #include "common/calls.h"
 #include "common/descriptor_decoding.h"
 #include "cpu/kernels.h"
+#include "cpu/pages.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -12,13 +13,22 @@ Workers borrow(ffi::ThreadPool& pool) {
           [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
 }
 
+void prepare(const ffi::RemainingRets& results) {
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (auto result = results.get<ffi::AnyBuffer>(i); result.has_value()) {
+      prefer_huge_pages((*result)->untyped_data(), (*result)->size_bytes());
+    }
+  }
+}
+
 template <auto read, auto kernel>
 ffi::Error local(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                  ffi::Span<const int32_t> head_axes, AxisRule axis0, AxisRule axis1, AxisRule axis2,
                  ScoreRule score) {
   return guarded("jax_attn local attention", [&] {
-    (active_kernels().*kernel)(read({operands, results, head_axes}, {axis0, axis1, axis2}, score),
-                               borrow(pool));
+    const auto call = read({operands, results, head_axes}, {axis0, axis1, axis2}, score);
+    prepare(results);
+    (active_kernels().*kernel)(call, borrow(pool));
   });
 }
 
@@ -27,7 +37,9 @@ ffi::Error self_referential(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                             ffi::RemainingRets results, ffi::Span<const int32_t> head_axes,
                             RecurrenceRule rule) {
   return guarded("jax_attn self-referential attention", [&] {
-    (active_kernels().*kernel)(read({operands, results, head_axes}, rule), borrow(pool));
+    const auto call = read({operands, results, head_axes}, rule);
+    prepare(results);
+    (active_kernels().*kernel)(call, borrow(pool));
   });
 }
 

@@ -30,7 +30,7 @@ class LocalBackwardWorker {
     const Block& block = round.block;
     tiles_.assign(p_, block);
     lanes_ = tiles_.lanes();
-    panels_.load(plan_, block, tiles_, round.index);
+    panels_.assign(plan_, block, tiles_, round.index);
     for (int i = 0; i < panels_.size(); ++i) gradients_[i].clear(panels_[i], lanes_);
 
     // A block's first round is the first to touch its queries' gradients, so it stores them now.
@@ -39,6 +39,7 @@ class LocalBackwardWorker {
     for (int64_t t = 0; t < tiles_.size(); ++t) {
       const Tile& tile = tiles_[t];
       float* query_gradient = query_gradients_.data() + (first ? 0 : t * tile_size());
+      prefetcher_.restart();
       if (t + 1 < tiles_.size()) prefetch(block, tiles_[t + 1]);
       if (tile.real) {
         load_tile(block, tile);
@@ -64,12 +65,14 @@ class LocalBackwardWorker {
  private:
   int64_t tile_size() const { return padded(p_.head_dim) * lanes_; }
 
-  void prefetch(const Block& block, const Tile& tile) const {
-    prefetch_lanes(tile, lanes_, p_.element, query_array(p_.inputs, block), p_.head_dim);
-    prefetch_lanes(tile, lanes_, p_.element, call_.results.out, p_.value_dim);
-    prefetch_lanes(tile, lanes_, p_.element, call_.cotangents.out, p_.value_dim);
-    prefetch_lanes(tile, lanes_, Element::kFloat32, query_array(call_.gradients, block),
-                   p_.head_dim);
+  void prefetch(const Block& block, const Tile& tile) {
+    const auto want = [&](Element element, const void* buffer, int64_t dim) {
+      want_lanes(tile, lanes_, element, buffer, dim, prefetcher_);
+    };
+    want(p_.element, query_array(p_.inputs, block), p_.head_dim);
+    want(p_.element, call_.results.out, p_.value_dim);
+    want(p_.element, call_.cotangents.out, p_.value_dim);
+    want(Element::kFloat32, query_array(call_.gradients, block), p_.head_dim);
   }
 
   void load_tile(const Block& block, const Tile& tile) {
@@ -105,11 +108,11 @@ class LocalBackwardWorker {
                      float* query_gradient) {
     alignas(64) float p[kChunkFloats], ds[kChunkFloats], slopes[kChunkFloats];
     const int lanes = lanes_, chunk = kChunkFloats / lanes;
-    const Keys visible = panel.visibility.list(tile);
+    const Keys visible = panel.keys_of(tile, prefetcher_);
     for (int first = 0; first < visible.count; first += chunk) {
       const Keys keys = visible.chunk(first, chunk);
-      compute_logits(p_.score, panel, keys, query_columns_.data(), lanes, p, slopes);
-      dot_keys(keys, panel.values, cotangent_columns_.data(), lanes, ds);
+      compute_logits(p_.score, panel, keys, query_columns_.data(), lanes, p, slopes, prefetcher_);
+      dot_keys(keys, panel.values, cotangent_columns_.data(), lanes, ds, prefetcher_);
 
       const auto through_softmax = [&](int at, auto dropout) {
         const int lane = at & (lanes - 1);
@@ -135,7 +138,7 @@ class LocalBackwardWorker {
 
       sum_lanes_into(keys, p, lanes, cotangent_rows_.data(), gradients.values);
       sum_lanes_into(keys, ds, lanes, query_rows_.data(), gradients.keys);
-      sum_keys(keys, panel.keys, ds, lanes, ones_, query_gradient);
+      sum_keys(keys, panel.keys, ds, lanes, ones_, query_gradient, prefetcher_);
     }
   }
 
@@ -163,6 +166,7 @@ class LocalBackwardWorker {
   Tiles tiles_;
   int lanes_ = 0;
   RoundPanels panels_;
+  Prefetcher prefetcher_;
   PanelGradients gradients_[kPanelsPerRound];
   Scratch query_gradients_;
 

@@ -1,8 +1,6 @@
 // The forward pass of local attention, with an online softmax.
 #pragma once
 
-#include <cmath>
-
 #include "cpu/local/tile_math.h"
 #include "cpu/workers.h"
 
@@ -25,10 +23,11 @@ class LocalForwardWorker {
     states_.reserve(state_size() * (shared ? 1 : tiles_.size()));
 
     for (int64_t round = 0; round < block.rounds; ++round) {
-      panels_.load(plan_, block, tiles_, round);
+      panels_.assign(plan_, block, tiles_, round);
       for (int64_t t = 0; t < tiles_.size(); ++t) {
         const Tile& tile = tiles_[t];
         const State state = state_at(shared ? 0 : t);
+        prefetcher_.restart();
         if (round == 0 && t + 1 < tiles_.size()) prefetch(block, tiles_[t + 1]);
         if (tile.real) {
           if (round == 0) begin(block, tile, state);
@@ -56,9 +55,9 @@ class LocalForwardWorker {
     return {queries, sums, peaks, peaks + lanes_};
   }
 
-  void prefetch(const Block& block, const Tile& tile) const {
-    prefetch_lanes(tile, lanes_, p_.element, query_array(p_.inputs, block), p_.head_dim);
-    prefetch_lanes(tile, lanes_, p_.element, results_.out, p_.value_dim);
+  void prefetch(const Block& block, const Tile& tile) {
+    want_lanes(tile, lanes_, p_.element, query_array(p_.inputs, block), p_.head_dim, prefetcher_);
+    want_lanes(tile, lanes_, p_.element, results_.out, p_.value_dim, prefetcher_);
   }
 
   void begin(const Block& block, const Tile& tile, const State& state) {
@@ -72,18 +71,18 @@ class LocalForwardWorker {
 
   void attend(const Tile& tile, PackedPanel& panel, const State& state) {
     alignas(64) float weights[kChunkFloats], decay[kWideTile];
-    const Keys visible = panel.visibility.list(tile);
+    const Keys visible = panel.keys_of(tile, prefetcher_);
     const int chunk = kChunkFloats / lanes_;
     for (int first = 0; first < visible.count; first += chunk) {
       const Keys keys = visible.chunk(first, chunk);
-      compute_logits(p_.score, panel, keys, state.queries, lanes_, weights, nullptr);
+      compute_logits(p_.score, panel, keys, state.queries, lanes_, weights, nullptr, prefetcher_);
       update_softmax(keys.count, state, weights, decay);
       if (p_.dropout_seeds) {
         draw_dropout(p_.score, tile, panel, keys, lanes_, [&](int at, Floats factors) {
           store(weights + at, load(weights + at) * factors);
         });
       }
-      sum_keys(keys, panel.values, weights, lanes_, decay, state.sums);
+      sum_keys(keys, panel.values, weights, lanes_, decay, state.sums, prefetcher_);
     }
   }
 
@@ -113,9 +112,11 @@ class LocalForwardWorker {
 
   void finish(const Tile& tile, const State& state) {
     const int64_t dim = p_.value_dim;
+    alignas(64) float lse[kWideTile];
     if (tile.real) {
       for (int lane = 0; lane < lanes_; lane += kWidth) {
-        const Floats inverse = 1.0f / load(state.totals + lane);
+        const Floats total = load(state.totals + lane), inverse = 1.0f / total;
+        store(lse + lane, load(state.peaks + lane) + log_positive(total));
         float* column = state.sums + lane;
         for (int64_t d = 0; d < dim; ++d, column += lanes_) store(column, load(column) * inverse);
       }
@@ -126,7 +127,7 @@ class LocalForwardWorker {
       const int64_t row = tile.rows[lane];
       if (tile.is_real(lane) && state.totals[lane] != 0) {
         store_row(p_.element, rows_.data() + lane * padded(dim), dim, results_.out, row * dim);
-        results_.lse[row] = state.peaks[lane] + std::log(state.totals[lane]);
+        results_.lse[row] = lse[lane];
       } else {
         clear_row(p_.element, dim, results_.out, row * dim);
         results_.lse[row] = -kInfinity;
@@ -140,6 +141,7 @@ class LocalForwardWorker {
   Tiles tiles_;
   int lanes_ = 0;
   RoundPanels panels_;
+  Prefetcher prefetcher_;
   Scratch rows_, states_;
 };
 

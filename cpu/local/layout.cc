@@ -50,7 +50,7 @@ Extents choose_tile(const Group& group) {
 
 // Large blocks pack each key fewer times; small ones give every thread work on a single head.
 Extents choose_block(const Group& group, const Extents& tile, int64_t queries_per_head) {
-  const int64_t limit = std::clamp<int64_t>(queries_per_head / 4, 256, 1024);
+  const int64_t limit = std::clamp<int64_t>(queries_per_head / 8, 256, 1024);
   Extents block;
   for (int a = 0; a < kAxes; ++a) block[a] = round_up(group[a].queries, tile[a]);
   while (volume(block) > limit) {

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
+#include "cpu/local/prefetcher.h"
 #include "cpu/local/visibility.h"
 #include "cpu/scratch.h"
 #include "cpu/simd/rows.h"
@@ -22,9 +24,10 @@ class KeyRows {
   int64_t stride() const { return stride_; }
   float* data() const { return rows_.data(); }
 
-  void load(const Visibility& keys, Element element, const void* buffer) {
-    rows_.reserve(keys.size() * stride_);
-    for_each_row(keys, element, buffer,
+  void reserve(const Visibility& keys) { rows_.reserve(keys.size() * stride_); }
+
+  void load(const Visibility& keys, Interval part, Element element, const void* buffer) {
+    for_each_row(keys, part, element, buffer,
                  [&](float* row, int64_t offset) { load_row(element, buffer, offset, dim_, row); });
   }
 
@@ -33,22 +36,22 @@ class KeyRows {
   }
 
   void add_to(const Visibility& keys, float* buffer) const {
-    for_each_row(keys, Element::kFloat32, buffer,
+    for_each_row(keys, {0, keys.size()}, Element::kFloat32, buffer,
                  [&](float* row, int64_t offset) { add_row(row, dim_, buffer + offset); });
   }
 
  private:
   // Calls visit(row here, offset in the buffer) for each key that is not hidden.
   template <class Visit>
-  void for_each_row(const Visibility& keys, Element element, const void* buffer,
+  void for_each_row(const Visibility& keys, Interval part, Element element, const void* buffer,
                     Visit visit) const {
     constexpr int64_t kBytesAhead = 4096;
-    const int64_t ahead = ceil_div(kBytesAhead, dim_ * element_bytes(element));
-    for (int64_t j = -ahead; j < keys.size(); ++j) {
-      if (j + ahead < keys.size() && keys.row(j + ahead) != Visibility::kHidden) {
+    const int64_t ahead = lesser(ceil_div(kBytesAhead, dim_ * element_bytes(element)), part.size());
+    for (int64_t j = part.begin - ahead; j < part.end; ++j) {
+      if (j + ahead < part.end && keys.row(j + ahead) != Visibility::kHidden) {
         prefetch_row(element, buffer, keys.row(j + ahead) * dim_, dim_);
       }
-      if (j >= 0 && keys.row(j) != Visibility::kHidden) {
+      if (j >= part.begin && keys.row(j) != Visibility::kHidden) {
         visit(data() + j * stride_, keys.row(j) * dim_);
       }
     }
@@ -76,15 +79,20 @@ inline int64_t bias_offset(const LocalAttention& problem, const Block& block) {
   return (block.example * problem.heads + block.head) * problem.bias_count();
 }
 
-struct PackedPanel {
-  explicit PackedPanel(const LocalAttention& p) : keys(p.head_dim), values(p.value_dim) {}
+// Keys are packed a share for each tile, so that fetching them overlaps the tiles' arithmetic.
+class PackedPanel {
+ public:
+  explicit PackedPanel(const LocalAttention& p)
+      : keys(p.head_dim), values(p.value_dim), element_(p.element) {}
 
-  void load(const LocalAttention& p, const Block& block, const Tiles& tiles, const Panel& panel) {
+  void assign(const LocalAttention& p, const Block& block, const Tiles& tiles, const Panel& panel) {
     set = panel.set;
     visibility.assign(p, block, tiles, panel);
-    const auto [key_buffer, value_buffer] = key_arrays(p.inputs, set);
-    keys.load(visibility, p.element, key_buffer);
-    values.load(visibility, p.element, value_buffer);
+    std::tie(key_buffer_, value_buffer_) = key_arrays(p.inputs, set);
+    keys.reserve(visibility);
+    values.reserve(visibility);
+    fetched_ = {0, 0};
+    share_ = ceil_div(visibility.size(), tiles.size());
     has_bias = p.inputs.bias && set == KeySet::kWindow;
     if (has_bias) {
       visibility.spread_bias(p.inputs.bias + bias_offset(p, block),
@@ -92,11 +100,34 @@ struct PackedPanel {
     }
   }
 
+  // The keys that a tile sees, packed. Valid until the next call.
+  Keys keys_of(const Tile& tile, Prefetcher& prefetcher) {
+    const Keys visible = visibility.list(tile);
+    if (visible.count == 0) return visible;
+    const int64_t end = greater(fetched_.end, visible[visible.count - 1].index + 1);
+    keys.load(visibility, {fetched_.begin, end}, element_, key_buffer_);
+    values.load(visibility, {fetched_.begin, end}, element_, value_buffer_);
+    fetched_ = {end, lesser(end + share_, visibility.size())};
+    for (int64_t j = fetched_.begin; j < fetched_.end; ++j) {
+      const int64_t row = visibility.row(j);
+      if (row == Visibility::kHidden) continue;
+      prefetcher.want(element_, key_buffer_, row * keys.dim(), keys.dim());
+      prefetcher.want(element_, value_buffer_, row * values.dim(), values.dim());
+    }
+    return visible;
+  }
+
   KeySet set{};
   Visibility visibility;
   KeyRows keys, values;
   bool has_bias = false;
   Scratch bias;
+
+ private:
+  Element element_;
+  const void *key_buffer_ = nullptr, *value_buffer_ = nullptr;
+  Interval fetched_{};  // on their way to the cache; all before them are packed
+  int64_t share_ = 0;
 };
 
 struct PanelGradients {
@@ -130,11 +161,11 @@ class RoundPanels {
   explicit RoundPanels(const LocalAttention& p)
       : problem_(p), panels_{PackedPanel(p), PackedPanel(p), PackedPanel(p)} {}
 
-  void load(const Plan& plan, const Block& block, const Tiles& tiles, int64_t round) {
+  void assign(const Plan& plan, const Block& block, const Tiles& tiles, int64_t round) {
     size_ = 0;
     if (!tiles.any_real()) return;
     for (const Panel& panel : plan.panels(block, round)) {
-      if (volume(panel.keys) > 0) panels_[size_++].load(problem_, block, tiles, panel);
+      if (volume(panel.keys) > 0) panels_[size_++].assign(problem_, block, tiles, panel);
     }
   }
 

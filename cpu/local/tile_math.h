@@ -27,10 +27,10 @@ inline void load_lanes(const Tile& tile, int lanes, Element element, const void*
   }
 }
 
-inline void prefetch_lanes(const Tile& tile, int lanes, Element element, const void* buffer,
-                           int64_t dim) {
+inline void want_lanes(const Tile& tile, int lanes, Element element, const void* buffer,
+                       int64_t dim, Prefetcher& prefetcher) {
   for (int lane = 0; lane < lanes; ++lane) {
-    if (tile.is_real(lane)) prefetch_row(element, buffer, tile.rows[lane] * dim, dim);
+    if (tile.is_real(lane)) prefetcher.want(element, buffer, tile.rows[lane] * dim, dim);
   }
 }
 
@@ -40,12 +40,13 @@ inline void multiply(float* data, int64_t size, float factor) {
 
 // scores[j, lane] = rows[keys[j]] . columns[:, lane]
 __attribute__((noinline)) inline void dot_keys(Keys keys, const KeyRows& rows, const float* columns,
-                                               int lanes, float* scores) {
+                                               int lanes, float* scores, Prefetcher& prefetcher) {
   const float* data = rows.data();
   const int64_t stride = rows.stride();
   product<2>(
       keys.count, lanes, rows.dim(),
-      [=](int64_t j) {
+      [=, &prefetcher](int64_t j) {
+        prefetcher.issue_some();
         return
             [=, first = &keys[j]](int r, int64_t d) { return data[first[r].index * stride + d]; };
       },
@@ -55,12 +56,14 @@ __attribute__((noinline)) inline void dot_keys(Keys keys, const KeyRows& rows, c
 // columns[:, lane] = decay[lane] * columns[:, lane] + sum over j of weights[j, lane] *
 // rows[keys[j]]
 __attribute__((noinline)) inline void sum_keys(Keys keys, const KeyRows& rows, const float* weights,
-                                               int lanes, const float* decay, float* columns) {
+                                               int lanes, const float* decay, float* columns,
+                                               Prefetcher& prefetcher) {
   const float* data = rows.data();
   const int64_t stride = rows.stride();
   product<2>(
       rows.dim(), lanes, keys.count,
-      [=](int64_t d) {
+      [=, &prefetcher](int64_t d) {
+        prefetcher.issue_some();
         return
             [=, first = data + d](int r, int64_t j) { return (first + keys[j].index * stride)[r]; };
       },
@@ -107,8 +110,9 @@ JAX_ATTN_INLINE void for_each_vector(Keys keys, int lanes, Visit visit) {
 // `slopes`, unless null, gets the soft cap's derivative. Each feature is a pass of its own over the
 // cached chunk, so none costs anything when it is off.
 inline void compute_logits(const ScoreRule& rule, const PackedPanel& panel, Keys keys,
-                           const float* scaled_queries, int lanes, float* logits, float* slopes) {
-  dot_keys(keys, panel.keys, scaled_queries, lanes, logits);
+                           const float* scaled_queries, int lanes, float* logits, float* slopes,
+                           Prefetcher& prefetcher) {
+  dot_keys(keys, panel.keys, scaled_queries, lanes, logits, prefetcher);
 
   if (const float cap = rule.softcap; cap > 0) {
     for_each_vector(keys, lanes, [=, inverse = 1 / cap](int, int, int at) {

@@ -174,7 +174,7 @@ class RecurrenceBackwardWorker {
   }
 
   // Adds the later step's share to G, then takes k G and G change.
-  __attribute__((noinline)) void sweep_cotangent() {
+  __attribute__((noinline, flatten)) void sweep_cotangent() {
     const int64_t width = matrix_.width();
     const float *probe = probe_, *x = input_, *key = key_, *change = change_;
     const float *d_response = d_response_, *d_projection = d_projection_;
@@ -206,7 +206,7 @@ class RecurrenceBackwardWorker {
   }
 
   // Takes the later step's W d_projection, undoes this step's update, then takes W d_response.
-  __attribute__((noinline)) void sweep_matrix() {
+  __attribute__((noinline, flatten)) void sweep_matrix() {
     const int64_t width = matrix_.width();
     const float *key = key_, *change = change_;
     const float *d_response = d_response_, *d_projection = d_projection_;

@@ -104,7 +104,7 @@ class RecurrenceForwardWorker {
   }
 
   // W += outer(pending key, pending change); response = probe W; projection = next input W.
-  __attribute__((noinline)) void sweep() {
+  __attribute__((noinline, flatten)) void sweep() {
     const int64_t width = matrix_.width();
     const float *key = pending_key_, *change = pending_change_, *probe = probe_, *x = next_input_;
     float *response = response_, *projection = projection_;

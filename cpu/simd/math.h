@@ -33,6 +33,20 @@ JAX_ATTN_INLINE Floats exp_nonpositive(Floats x) {
   return power * excess + power;
 }
 
+// For normal floats above zero.
+JAX_ATTN_INLINE Floats log_positive(Floats x) {
+  // x = 2^exponent * m with m in [sqrt(1/2), sqrt(2)), and log m = 2 atanh((m - 1) / (m + 1)).
+  const Ints exponent = Ints(Words(x) - Words(splat(0.70710678f))) >> 23;
+  const Floats m = Floats(Words(x) - (Words(exponent) << 23));
+  const Floats s = (m - 1.0f) / (m + 1.0f), square = s * s;
+  Floats series = splat(2.0f / 9);
+  series = series * square + 2.0f / 7;
+  series = series * square + 2.0f / 5;
+  series = series * square + 2.0f / 3;
+  series = series * square + 2.0f;
+  return x == x ? __builtin_convertvector(exponent, Floats) * 0.69314718f + series * s : x;
+}
+
 constexpr uint32_t kSignBit = 0x80000000u;
 
 JAX_ATTN_INLINE Floats negative_magnitude(Floats x) { return Floats(Words(x) | kSignBit); }

@@ -55,36 +55,36 @@ struct Float16 {
   }
 };
 
+// A ragged end is a whole vector that overlaps the one before, since a copy of a variable length
+// costs more than the rest of the row.
 template <class Format>
 JAX_ATTN_INLINE void load_row(const void* buffer, int64_t offset, int64_t size, float* to) {
-  typename Format::Packed packed;
-  constexpr int64_t kBytes = sizeof(packed) / kWidth;
+  constexpr int64_t kBytes = sizeof(typename Format::Packed) / kWidth;
   const char* from = static_cast<const char*>(buffer) + offset * kBytes;
-  int64_t i = 0;
-  for (; i + kWidth <= size; i += kWidth) {
-    std::memcpy(&packed, from + i * kBytes, sizeof(packed));
+  const auto copy = [&](int64_t i, int64_t count) {
+    typename Format::Packed packed{};
+    std::memcpy(&packed, from + i * kBytes, count * kBytes);
     store(to + i, Format::widen(packed));
-  }
-  if (i < size) {
-    typename Format::Packed tail{};
-    std::memcpy(&tail, from + i * kBytes, (size - i) * kBytes);
-    store(to + i, Format::widen(tail));
-  }
+  };
+  int64_t i = 0;
+  for (; i + kWidth <= size; i += kWidth) copy(i, kWidth);
+  if (i == size) return;
+  if (i == 0) return copy(0, size);
+  store(to + i, Floats{});
+  copy(size - kWidth, kWidth);
 }
 
 template <class Format>
 JAX_ATTN_INLINE void store_row(const float* from, int64_t size, void* buffer, int64_t offset) {
   constexpr int64_t kBytes = sizeof(typename Format::Packed) / kWidth;
   char* to = static_cast<char*>(buffer) + offset * kBytes;
-  int64_t i = 0;
-  for (; i + kWidth <= size; i += kWidth) {
+  const auto copy = [&](int64_t i, int64_t count) {
     const auto packed = Format::narrow(load(from + i));
-    std::memcpy(to + i * kBytes, &packed, sizeof(packed));
-  }
-  if (i < size) {
-    const auto tail = Format::narrow(load(from + i));
-    std::memcpy(to + i * kBytes, &tail, (size - i) * kBytes);
-  }
+    std::memcpy(to + i * kBytes, &packed, count * kBytes);
+  };
+  if (size < kWidth) return copy(0, size);
+  for (int64_t i = 0; i + kWidth < size; i += kWidth) copy(i, kWidth);
+  copy(size - kWidth, kWidth);
 }
 
 // Reads `size` elements, from `offset` on, and pads them with zeros.
@@ -117,18 +117,37 @@ inline void clear_row(Element element, int64_t size, void* buffer, int64_t offse
 }
 
 JAX_ATTN_INLINE void add_row(const float* from, int64_t size, float* to) {
-  int64_t i = 0;
-  for (; i + kWidth <= size; i += kWidth) add_to(to + i, load(from + i));
-  for (; i < size; ++i) to[i] += from[i];
+  if (size < kWidth) {
+    for (int64_t i = 0; i < size; ++i) to[i] += from[i];
+    return;
+  }
+  const Floats last = load(to + size - kWidth) + load(from + size - kWidth);
+  for (int64_t i = 0; i + kWidth < size; i += kWidth) add_to(to + i, load(from + i));
+  store(to + size - kWidth, last);
+}
+
+// Calls visit(address) for each cache line of a row.
+template <class Visit>
+JAX_ATTN_INLINE void for_each_line(Element element, const void* buffer, int64_t offset,
+                                   int64_t size, Visit visit) {
+  constexpr uintptr_t kLine = 64;
+  const int64_t bytes = element_bytes(element);
+  const uintptr_t begin = reinterpret_cast<uintptr_t>(buffer) + offset * bytes;
+  for (uintptr_t at = begin & -kLine; at < begin + size * bytes; at += kLine) {
+    visit(reinterpret_cast<const void*>(at));
+  }
+}
+
+// Into the second-level cache, which has room for more misses at once than the first.
+JAX_ATTN_INLINE void prefetch_line(const void* line) {
+  __builtin_prefetch(line, 0, 2);
+  asm volatile("");  // GCC deletes calls to a function that does nothing but prefetch
 }
 
 // One head's rows lie a whole token apart, which hardware prefetchers follow poorly.
 JAX_ATTN_INLINE void prefetch_row(Element element, const void* buffer, int64_t offset,
                                   int64_t size) {
-  const int64_t bytes = element_bytes(element);
-  const char* row = static_cast<const char*>(buffer) + offset * bytes;
-  for (int64_t at = 0; at < size * bytes; at += 64) __builtin_prefetch(row + at);
-  asm volatile("");  // GCC deletes calls to a function that does nothing but prefetch
+  for_each_line(element, buffer, offset, size, [](const void* line) { prefetch_line(line); });
 }
 
 }  // namespace jax_attn::cpu::JAX_ATTN_ISA

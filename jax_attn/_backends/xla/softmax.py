@@ -57,8 +57,10 @@ def attend(
 ) -> Partial:
     count, heads, _ = queries.vectors.shape
     kv_heads = keys.vectors.shape[1]
-    grouped = queries.vectors.reshape(count, kv_heads, heads // kv_heads, -1) * scoring.scale
-    logits = jnp.einsum("qhgd,khd->hgqk", grouped, keys.vectors).reshape(heads, count, -1)
+    # Not einsum, whose choice of operand order would transpose the scores.
+    grouped = (queries.vectors * scoring.scale).swapaxes(0, 1)
+    grouped = grouped.reshape(kv_heads, -1, grouped.shape[-1])
+    logits = (grouped @ keys.vectors.transpose(1, 2, 0)).reshape(heads, count, -1)
     if scoring.softcap is not None:
         logits = scoring.softcap * jnp.tanh(logits / scoring.softcap)
     if bias is not None:
@@ -78,9 +80,8 @@ def attend(
         rate = scoring.dropout_rate
         kept = _dropout.is_kept(queries.codes.T[:, :, None], keys.codes.T[:, None, :], rate)
         weights = jnp.where(kept, weights / (1 - rate), 0)
-    weights = weights.reshape(kv_heads, heads // kv_heads, count, -1)
-    sums = jnp.einsum("hgqk,khd->qhgd", weights, keys.values).reshape(count, heads, -1)
-    return Partial(sums, total.T, peak.T)
+    sums = weights.reshape(kv_heads, -1, weights.shape[-1]) @ keys.values.swapaxes(0, 1)
+    return Partial(sums.reshape(heads, count, -1).swapaxes(0, 1), total.T, peak.T)
 
 
 def attend_to_all(queries: Queries, keys: Keys, scoring: Scoring) -> Partial:
