@@ -3,11 +3,18 @@ import os
 
 import jax
 
-from benchmarks import against_peers, encoder, features, masked, scaling, speed
+from benchmarks import against_peers, encoder, features, masked, scaling, shapes, speed, threads
 from benchmarks.gpu import attention, recurrence
 from jax_attn._backends import extension
 
-CPU_TABLES = {"speed": speed, "features": features, "scaling": scaling, "masked": masked}
+CPU_TABLES = {
+    "speed": speed,
+    "features": features,
+    "shapes": shapes,
+    "scaling": scaling,
+    "masked": masked,
+    "threads": threads,
+}
 GPU_TABLES = {"gpu-attention": attention, "gpu-recurrence": recurrence}
 TABLES = {**CPU_TABLES, "peers": against_peers, "encoder": encoder, **GPU_TABLES}
 
@@ -30,7 +37,7 @@ def main() -> None:
             parser.error("JAX finds no GPU")
         hardware = jax.devices()[0].device_kind
     else:
-        os.environ["JAX_PLATFORMS"] = "cpu"  # for the processes that `scaling` starts
+        os.environ["JAX_PLATFORMS"] = "cpu"  # for the processes that some tables start
         jax.config.update("jax_platforms", "cpu")
         hardware = f"{os.cpu_count()} CPUs, {extension.cpu().active_instruction_set()}"
     print(f"jax {jax.__version__}, {hardware}")

@@ -1,11 +1,10 @@
 """Time and memory of training, at some length and at ten times that."""
 
-import multiprocessing
-import resource
-import sys
+import functools
 from collections.abc import Callable, Iterator
 
 from benchmarks import workloads
+from benchmarks.processes import child
 from benchmarks.workloads import Workload
 from jax_attn._cli.bench import timing
 
@@ -14,34 +13,37 @@ COLUMNS = [
     "Back end",
     "Tokens",
     "Time, ms",
+    "Ratio",
     "Inputs, outputs and gradients, MiB",
     "XLA's temporaries, MiB",
     "Process's peak, MiB",
 ]
 
+
+def _image(tokens: int) -> Workload:
+    return workloads.neighborhood(1, (tokens // 128, 128), 2, 32, kernel=7)
+
+
 PROBLEMS: dict[str, tuple[int, Callable[[int], Workload]]] = {
-    "windowed": (16384, lambda n: workloads.windowed(1, n, 2, 64, window=256)),
-    "neighborhood": (32768, lambda n: workloads.neighborhood(1, (n // 128, 128), 2, 32, kernel=7)),
-    "self-referential": (4096, lambda n: workloads.self_referential(1, n, 4, 48)),
+    "windowed": (16384, functools.partial(workloads.windowed, 1, heads=2, dim=64, window=256)),
+    "neighborhood": (32768, _image),
+    "self-referential": (4096, functools.partial(workloads.self_referential, 1, heads=4, dim=48)),
 }
 
 
-def measure(problem: str, backend: str, tokens: int, rounds: int) -> list[str]:
-    workload = PROBLEMS[problem][1](tokens)
-    program = timing.training(workload.on(backend), workload.inputs)
-    time = timing.race({"only": program}, rounds)["only"]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak *= 1 if sys.platform == "darwin" else 1024
-    sizes = (program.argument_and_result_bytes, program.temporary_bytes, peak)
-    return [f"{time:.1f}", *(f"{size / 2**20:.1f}" for size in sizes)]
-
-
 def rows(rounds: int) -> Iterator[list[str]]:
-    # XLA does not count a kernel's scratch. The peak of a fresh process does, if it is forked from
-    # a small server: one that is spawned from here would start with this process's peak.
-    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
-        for problem, (shortest, _) in PROBLEMS.items():
-            for backend in ("cpu", "xla"):
-                for tokens in (shortest, 10 * shortest):
-                    figures = pool.apply(measure, (problem, backend, tokens, rounds))
-                    yield [problem, backend, f"{tokens:,}", *figures]
+    for problem, (tokens, make) in PROBLEMS.items():
+        for backend in ("cpu", "xla"):
+            with child() as short, child() as long:
+                short.compile(functools.partial(make, tokens), backend, "training")
+                long.compile(functools.partial(make, 10 * tokens), backend, "training")
+                times = timing.race({"short": short.run, "long": long.run}, rounds)
+                sizes = zip(short.memory(), long.memory(), strict=True)
+            yield [
+                problem,
+                backend,
+                f"{tokens:,} / {10 * tokens:,}",
+                f"{times['short']:.0f} / {times['long']:.0f}",
+                f"{times['long'].median / times['short'].median:.1f}",
+                *(f"{a / 2**20:.1f} / {b / 2**20:.1f}" for a, b in sizes),
+            ]

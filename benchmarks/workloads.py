@@ -64,10 +64,10 @@ def self_referential(batch: int, length: int, heads: int, dim: int) -> Workload:
     )
 
 
-WORKLOADS: dict[str, Callable[[], Workload]] = {
-    "longformer": lambda: windowed(1, 4096, 12, 64, window=256),
-    "nat": lambda: neighborhood(8, (56, 56), 2, 32, kernel=7),
-    "video": lambda: neighborhood(1, (16, 32, 32), 2, 64, kernel=7),
-    "srwm-48": lambda: self_referential(4, 512, 16, 48),
-    "srwm-96": lambda: self_referential(4, 512, 8, 96),
+WORKLOADS: dict[str, Callable[..., Workload]] = {
+    "longformer": functools.partial(windowed, batch=1, length=4096, heads=12, dim=64, window=256),
+    "nat": functools.partial(neighborhood, batch=8, grid=(56, 56), heads=2, dim=32, kernel=7),
+    "video": functools.partial(neighborhood, batch=1, grid=(16, 32, 32), heads=2, dim=64, kernel=7),
+    "srwm-48": functools.partial(self_referential, batch=4, length=512, heads=16, dim=48),
+    "srwm-96": functools.partial(self_referential, batch=4, length=512, heads=8, dim=96),
 }
