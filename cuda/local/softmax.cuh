@@ -12,31 +12,46 @@ class Softmax {
     unrolled<kRows>([&](int r) { row(r) = {-kInfinity, 0}; });
   }
 
-  // Turns a tile into weights relative to each row's largest x so far, and brings `sums` of earlier
-  // weights to the same footing.
+  // Turns a tile into weights relative to each row's top, and keeps `sums` of earlier weights on
+  // the same footing. No row's bits depend on another's.
   JAX_ATTN_DEVICE void update(typename C::Pairs& x, typename C::Sums& sums) {
-    const float gain = scale_ * kLog2E;
-    float decays[kRows];
-    bool has_risen = false;
+    float tops[kRows], totals[kRows], largest[kRows];
+    bool may_rise = false;
     unrolled<kRows>([&](int r) {
-      const auto [old_top, old_total] = float2(row(r));
-      float top = old_top;
-      unrolled<C::Pairs::kWidth>([&](int j) { top = fmaxf(top, x(r, j)); });
-      top = quad_max(top);
-      has_risen |= top != old_top;
-      const float base = top == -kInfinity ? 0 : top;
-      decays[r] = ptx::exp2((old_top - base) * gain);
-
-      float total = old_total * decays[r];
-      // One fused multiply-add would leave the rounding of `base * gain` in the exponent, which
-      // overflows for large logits.
-      unrolled<C::Pairs::kWidth>(
-          [&](int j) { total += x(r, j) = ptx::exp2((x(r, j) - base) * gain); });
-      row(r) = {top, total};
+      const float2 state = row(r);
+      tops[r] = state.x, totals[r] = state.y;
+      largest[r] = x(r, 0);
+      unrolled<C::Pairs::kWidth>([&](int j) { largest[r] = fmaxf(largest[r], x(r, j)); });
+      may_rise |= outgrows(largest[r], tops[r]);
     });
-    // Deep in a long window, the largest seldom changes.
-    if (__any_sync(kAllLanes, has_risen))
-      sums.for_each([&](float& sum, int r, int) { sum *= decays[r]; });
+    if (__any_sync(kAllLanes, may_rise)) {
+      unrolled<kRows>([&](int r) {
+        const float top = quad_max(largest[r]);
+        const bool rises = outgrows(top, tops[r]);
+        const float decay = rises ? ptx::exp2((tops[r] - top) * gain()) : 1;
+        if (rises) tops[r] = top;
+        totals[r] *= decay;
+        unrolled<C::Sums::kWidth>([&](int j) { sums(r, j) *= decay; });
+      });
+    }
+
+    // One fused multiply-add leaves the rounding of `top * gain` in the exponent. That is too much
+    // for float32 and overflows for large logits, so there the top is subtracted first.
+    float early[kRows], late[kRows];
+    bool is_any_early = false;
+    unrolled<kRows>([&](int r) {
+      const float top = tops[r] == -kInfinity ? 0 : tops[r];
+      const bool is_early = C::Math::kBytes == 4 || fabsf(top * gain()) > kLargeExponent;
+      early[r] = is_early ? top : 0;
+      late[r] = is_early ? 0 : top * gain();
+      is_any_early |= is_early;
+    });
+    if (C::Math::kBytes == 4 || __any_sync(kAllLanes, is_any_early))
+      x.for_each([&](float& score, int r, int) { score -= early[r]; });
+    x.for_each([&](float& score, int r, int) {
+      totals[r] += score = ptx::exp2(fmaf(score, gain(), -late[r]));
+    });
+    unrolled<kRows>([&](int r) { row(r) = {tops[r], totals[r]}; });
   }
 
   struct Result {
@@ -52,6 +67,13 @@ class Softmax {
 
  private:
   static constexpr int kRows = C::Pairs::kRows;
+  static constexpr float kLargeExponent = 256;
+
+  JAX_ATTN_DEVICE float gain() const { return scale_ * kLog2E; }
+
+  // A row's top follows its largest score only once a weight would pass 2^8, which float16 holds.
+  // Most tiles then need no shuffle, and leave the sums as they are.
+  JAX_ATTN_DEVICE bool outgrows(float score, float top) const { return (score - top) * gain() > 8; }
 
   JAX_ATTN_DEVICE float2& row(int r) const { return state_[r][ptx::thread_index()]; }
 

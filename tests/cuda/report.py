@@ -6,7 +6,7 @@ import itertools
 import jax
 
 from tests import emulator
-from tests.cuda import toolkit
+from tests.cuda import costs, toolkit
 from tests.cuda.schedule import BENCHMARKS
 from tests.support import accuracy, cases
 
@@ -55,14 +55,21 @@ def kernel_rows():
 
 
 def schedule_rows():
+    module = toolkit.built_module()
+    resources = toolkit.resources(module)
     for name, (problem, _) in BENCHMARKS.items():
         for launch in problem.train(last_blocks=0):
             tiles = (launch.row_tile, launch.column_tile)
+            kernel = toolkit.short_name(launch.kernel)
+            loop, always = costs.main_loop(toolkit.named_machine_code(module, kernel))
             yield (
                 name,
-                toolkit.short_name(launch.kernel),
+                kernel,
                 *(" x ".join(map(str, tile[-len(problem.grid) :])) for tile in tiles),
                 f"{problem.issued_pairs(launch) / problem.useful_pairs:.2f}",
+                " to ".join(f"{len(x) / costs.products(x):.1f}" for x in (always, loop)),
+                costs.resident_warps(launch.threads, resources[kernel]["REG"], launch.shared_bytes),
+                f"{problem.bytes_read(launch) / 2**20:,.0f}",
             )
 
 
@@ -84,8 +91,10 @@ def main():
         kernel_rows(),
     )
     table(
-        "The tiles that an H100 gets, and the products that they issue for each useful one.",
-        ["Problem", "Kernel", "Rows", "Columns", "Issued / useful"],
+        "The tiles that an H100 gets, the products that they issue for each useful one, the main "
+        "loop's instructions for each product, the warps that a multiprocessor holds, and what "
+        "the blocks read from the second-level cache or beyond.",
+        ["Problem", "Kernel", "Rows", "Columns", "Issued", "Instructions", "Warps", "MiB read"],
         schedule_rows(),
     )
     table(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests import emulator
-from tests.cuda import toolkit
+from tests.cuda import costs, toolkit
 from tests.cuda.schedule import BENCHMARKS, Problem
 from tests.support import accuracy, cases
 
@@ -30,6 +30,24 @@ def test_the_count_is_the_emulators(problem):
     launches = problem.train(multiprocessors=1)
     for launch, products in zip(launches, (2, 3, 4), strict=True):
         assert launch.multiply_adds == products * problem.dim * problem.issued_pairs(launch)
+        # The rest is softmax statistics and the example's frame.
+        assert 1 <= launch.bytes_read / problem.bytes_read(launch) < 1.1
+
+
+def test_the_main_loop_holds_one_tiles_products():
+    """16 rows to a warp, by 64 columns of 64 elements, in products of 16 x 8 x 16."""
+    code = toolkit.named_machine_code(toolkit.built_module(), "BFloat16 forward plain 64")
+    loop, always = costs.main_loop(code)
+    assert costs.products(loop) == costs.products(always) == 2 * 16 * 64 * 64 // (16 * 8 * 16)
+    assert len(always) < len(loop) < len(code) / 2
+
+
+@pytest.mark.parametrize(
+    ("threads", "registers", "shared_kib", "warps"),
+    [(128, 32, 0, 64), (128, 168, 0, 12), (128, 169, 0, 8), (128, 32, 113, 8), (128, 32, 114, 4)],
+)
+def test_resident_warps(threads, registers, shared_kib, warps):
+    assert costs.resident_warps(threads, registers, 1024 * shared_kib) == warps
 
 
 def launches_of(case, **chip):

@@ -94,7 +94,15 @@ def resources(binary):
     }
 
 
-def machine_code(binary):
+def machine_code(binary, *flags):
     """Each function's instructions, by its symbol."""
-    _, *functions = run("cuobjdump", "--dump-sass", binary).split("Function : ")
+    _, *functions = run("cuobjdump", "--dump-sass", *flags, binary).split("Function : ")
     return {f.split()[0]: re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", f) for f in functions}
+
+
+def named_machine_code(binary, name):
+    """The instructions of the kernel with this short name."""
+    symbols = re.findall(r"Function (.*):", run("cuobjdump", "--dump-resource-usage", binary))
+    names = map(short_name, run("c++filt", *symbols).splitlines())
+    symbol = dict(zip(names, symbols, strict=True))[name]
+    return machine_code(binary, "--function", symbol)[symbol]
