@@ -66,8 +66,9 @@ class LocalBackwardWorker {
   int64_t tile_size() const { return padded(p_.head_dim) * lanes_; }
 
   void prefetch(const Block& block, const Tile& tile) {
+    if (!tile.real) return;
     const auto want = [&](Element element, const void* buffer, int64_t dim) {
-      want_lanes(tile, lanes_, element, buffer, dim, prefetcher_);
+      prefetcher_.want(element, buffer, dim, tile.rows, lanes_);
     };
     want(p_.element, query_array(p_.inputs, block), p_.head_dim);
     want(p_.element, call_.results.out, p_.value_dim);
@@ -79,7 +80,7 @@ class LocalBackwardWorker {
     float* queries = query_rows_.data();
     load_lanes(tile, lanes_, p_.element, query_array(p_.inputs, block), p_.head_dim, queries);
     multiply(queries, tile_size(), p_.score.scale);
-    transpose(queries, lanes_, padded(p_.head_dim), query_columns_.data());
+    transpose(queries, lanes_, padded(p_.head_dim), query_columns_.data(), 1.0f);
 
     const int64_t width = padded(p_.value_dim);
     float *cotangents = cotangent_rows_.data(), *outputs = rows_.data();
@@ -99,7 +100,7 @@ class LocalBackwardWorker {
             dot(cotangent, outputs + lane * width, width) - call_.cotangents.lse[tile.rows[lane]];
       }
     }
-    transpose(cotangents, lanes_, width, cotangent_columns_.data());
+    transpose(cotangents, lanes_, width, cotangent_columns_.data(), 1.0f);
   }
 
   // With P the probabilities and dO the cotangent:
@@ -114,16 +115,17 @@ class LocalBackwardWorker {
       compute_logits(p_.score, panel, keys, query_columns_.data(), lanes, p, slopes, prefetcher_);
       dot_keys(keys, panel.values, cotangent_columns_.data(), lanes, ds, prefetcher_);
 
-      const auto through_softmax = [&](int at, auto dropout) {
-        const int lane = at & (lanes - 1);
-        const Floats probability = exp_nonpositive(load(p + at) - load(lse_ + lane));
+      const auto through_softmax = [&](int j, int lane, int at, auto dropout) {
+        const Floats logit = Mask(lane)(keys[j], load(p + at));
+        const Floats probability = exp_nonpositive(logit - load(lse_ + lane));
         store(ds + at, probability * (load(ds + at) * dropout - load(baselines_ + lane)));
         store(p + at, probability * dropout);
       };
       if (p_.dropout_seeds) {
         draw_dropout(p_.score, tile, panel, keys, lanes, through_softmax);
       } else {
-        for (int at = 0; at < keys.count * lanes; at += kWidth) through_softmax(at, 1.0f);
+        for_each_vector(keys, lanes,
+                        [&](int j, int lane, int at) { through_softmax(j, lane, at, 1.0f); });
       }
       if (panel.has_bias) {
         for_each_vector(keys, lanes, [&, bias = gradients.bias.data()](int j, int lane, int at) {
@@ -144,20 +146,12 @@ class LocalBackwardWorker {
 
   void write_query_gradient(const Block& block, const Tile& tile, float* columns, bool add) {
     const int64_t dim = p_.head_dim;
-    if (tile.real) {
-      multiply(columns, tile_size(), p_.score.scale);
-      transpose(columns, padded(dim), lanes_, rows_.data());
-    }
+    if (tile.real) transpose(columns, padded(dim), lanes_, rows_.data(), p_.score.scale);
     float* buffer = query_array(call_.gradients, block);
-    for (int lane = 0; lane < lanes_; ++lane) {
-      const float* row = rows_.data() + lane * padded(dim);
-      const int64_t offset = tile.rows[lane] * dim;
-      if (tile.is_real(lane)) {
-        add ? add_row(row, dim, buffer + offset) : store_row<Float32>(row, dim, buffer, offset);
-      } else if (tile.owns(lane) && !add) {
-        std::fill_n(buffer + offset, dim, 0.0f);
-      }
-    }
+    if (!add) return store_lanes(tile, tile.real, rows_.data(), Element::kFloat32, buffer, dim);
+    for_each_lane(tile.real, [&](int lane) {
+      add_row(rows_.data() + lane * padded(dim), dim, buffer + tile.rows[lane] * dim);
+    });
   }
 
   const LocalBackward<float>& call_;

@@ -56,14 +56,14 @@ class LocalForwardWorker {
   }
 
   void prefetch(const Block& block, const Tile& tile) {
-    want_lanes(tile, lanes_, p_.element, query_array(p_.inputs, block), p_.head_dim, prefetcher_);
-    want_lanes(tile, lanes_, p_.element, results_.out, p_.value_dim, prefetcher_);
+    if (!tile.real) return;
+    prefetcher_.want(p_.element, query_array(p_.inputs, block), p_.head_dim, tile.rows, lanes_);
+    prefetcher_.want(p_.element, results_.out, p_.value_dim, tile.rows, lanes_);
   }
 
   void begin(const Block& block, const Tile& tile, const State& state) {
     load_lanes(tile, lanes_, p_.element, query_array(p_.inputs, block), p_.head_dim, rows_.data());
-    multiply(rows_.data(), lanes_ * padded(p_.head_dim), p_.score.scale);
-    transpose(rows_.data(), lanes_, padded(p_.head_dim), state.queries);
+    transpose(rows_.data(), lanes_, padded(p_.head_dim), state.queries, p_.score.scale);
     std::fill_n(state.sums, padded(p_.value_dim) * lanes_, 0.0f);
     std::fill_n(state.peaks, lanes_, -kInfinity);
     std::fill_n(state.totals, lanes_, 0.0f);
@@ -76,9 +76,9 @@ class LocalForwardWorker {
     for (int first = 0; first < visible.count; first += chunk) {
       const Keys keys = visible.chunk(first, chunk);
       compute_logits(p_.score, panel, keys, state.queries, lanes_, weights, nullptr, prefetcher_);
-      update_softmax(keys.count, state, weights, decay);
+      update_softmax(keys, state, weights, decay);
       if (p_.dropout_seeds) {
-        draw_dropout(p_.score, tile, panel, keys, lanes_, [&](int at, Floats factors) {
+        draw_dropout(p_.score, tile, panel, keys, lanes_, [&](int, int, int at, Floats factors) {
           store(weights + at, load(weights + at) * factors);
         });
       }
@@ -87,19 +87,24 @@ class LocalForwardWorker {
   }
 
   // Turns logits into weights relative to the new peak. `decay` brings earlier sums to that peak.
-  void update_softmax(int keys, const State& state, float* weights, float* decay) const {
+  void update_softmax(Keys keys, const State& state, float* weights, float* decay) const {
     const int lanes = lanes_;
     for (int lane = 0; lane < lanes; lane += kWidth) {
       float* column = weights + lane;
       const Floats old_peak = load(state.peaks + lane);
       Floats peak = old_peak;
-      for (int j = 0; j < keys; ++j) peak = maximum(load(column + j * lanes), peak);
+      const Mask mask(lane);
+      for (int j = 0; j < keys.count; ++j) {
+        const Floats logit = mask(keys[j], load(column + j * lanes));
+        store(column + j * lanes, logit);
+        peak = maximum(logit, peak);
+      }
       store(state.peaks + lane, peak);
 
       // A lane that has seen nothing would compute -inf - -inf.
       const Floats shift = peak == -kInfinity ? Floats{} : peak;
       Floats total{};
-      for (int j = 0; j < keys; ++j) {
+      for (int j = 0; j < keys.count; ++j) {
         const Floats weight = exp_nonpositive(load(column + j * lanes) - shift);
         store(column + j * lanes, weight);
         total += weight;
@@ -112,27 +117,22 @@ class LocalForwardWorker {
 
   void finish(const Tile& tile, const State& state) {
     const int64_t dim = p_.value_dim;
-    alignas(64) float lse[kWideTile];
+    Lanes seeing = 0;
+    alignas(64) float lse[kWideTile], inverses[kWideTile];
     if (tile.real) {
       for (int lane = 0; lane < lanes_; lane += kWidth) {
-        const Floats total = load(state.totals + lane), inverse = 1.0f / total;
+        const Floats total = load(state.totals + lane);
+        store(inverses + lane, 1.0f / total);
         store(lse + lane, load(state.peaks + lane) + log_positive(total));
-        float* column = state.sums + lane;
-        for (int64_t d = 0; d < dim; ++d, column += lanes_) store(column, load(column) * inverse);
       }
-      transpose(state.sums, padded(dim), lanes_, rows_.data());
+      for_each_lane(tile.real, [&](int lane) { seeing |= Lanes{state.totals[lane] != 0} << lane; });
+      transpose(state.sums, padded(dim), lanes_, rows_.data(),
+                [&](int64_t lane) { return load(inverses + lane); });
     }
-    for (int lane = 0; lane < lanes_; ++lane) {
-      if (!tile.owns(lane)) continue;
-      const int64_t row = tile.rows[lane];
-      if (tile.is_real(lane) && state.totals[lane] != 0) {
-        store_row(p_.element, rows_.data() + lane * padded(dim), dim, results_.out, row * dim);
-        results_.lse[row] = lse[lane];
-      } else {
-        clear_row(p_.element, dim, results_.out, row * dim);
-        results_.lse[row] = -kInfinity;
-      }
-    }
+    store_lanes(tile, seeing, rows_.data(), p_.element, results_.out, dim);
+    for_each_lane(tile.owned, [&](int lane) {
+      results_.lse[tile.rows[lane]] = seeing >> lane & 1 ? lse[lane] : -kInfinity;
+    });
   }
 
   const LocalAttention& p_;
@@ -152,7 +152,8 @@ inline void local_forward(const LocalForward& call, const Workers& workers) {
   workers.run(p.examples * slots * p.heads, [&](Queue& queue) {
     LocalForwardWorker worker(call, plan);
     for (int64_t item; queue.pop(item);) {
-      const int64_t head = item % p.heads, slot = item / p.heads % slots;
+      // Threads on one block's heads would write the same cache lines of `lse`.
+      const int64_t slot = item % slots, head = item / slots % p.heads;
       if (const auto block = plan.block(item / p.heads / slots, head, slot)) worker.run(*block);
     }
   });

@@ -16,6 +16,11 @@ struct GroupAxis {
   int64_t usual_halo(int64_t run) const {
     return std::min(keys, window_span(rule) + run - std::gcd(run, int64_t{rule.stride}));
   }
+  // Near an edge, neighbours have the same shifted window.
+  double mean_halo(int64_t run) const {
+    const double own = usual_halo(1), sliding = rule.shifts ? 1 - own / keys : 1;
+    return own + (usual_halo(run) - own) * sliding;
+  }
   int64_t largest_halo(int64_t run) const {
     return std::min(keys, window_span(rule) + run + rule.stride - 2);
   }
@@ -29,7 +34,7 @@ double tile_cost(const Group& group, const Extents& tile) {
   double lanes = 1, halo = 1;
   for (int a = 0; a < kAxes; ++a) {
     lanes *= round_up(group[a].queries, tile[a]);
-    halo *= group[a].usual_halo(tile[a]);
+    halo *= group[a].mean_halo(tile[a]);
   }
   return lanes * (halo + kSetUpInKeys) * (volume(tile) == kNarrowTile ? kNarrowPenalty : 1);
 }
@@ -50,7 +55,10 @@ Extents choose_tile(const Group& group) {
 
 // Large blocks pack each key fewer times; small ones give every thread work on a single head.
 Extents choose_block(const Group& group, const Extents& tile, int64_t queries_per_head) {
-  const int64_t limit = std::clamp<int64_t>(queries_per_head / 8, 256, 1024);
+  // Packing weighs more the fewer keys a query sees.
+  int64_t worthwhile = 1 << 16;
+  for (const GroupAxis& axis : group) worthwhile /= axis.usual_halo(1);
+  const int64_t limit = std::clamp<int64_t>(greater(queries_per_head / 8, worthwhile), 256, 1024);
   Extents block;
   for (int a = 0; a < kAxes; ++a) block[a] = round_up(group[a].queries, tile[a]);
   while (volume(block) > limit) {

@@ -26,9 +26,15 @@ class KeyRows {
 
   void reserve(const Visibility& keys) { rows_.reserve(keys.size() * stride_); }
 
-  void load(const Visibility& keys, Interval part, Element element, const void* buffer) {
-    for_each_row(keys, part, element, buffer,
-                 [&](float* row, int64_t offset) { load_row(element, buffer, offset, dim_, row); });
+  // Rows before `fetched_end` have been prefetched.
+  void load(const Visibility& keys, Interval part, int64_t fetched_end, Element element,
+            const void* buffer) {
+    with_format(element, [&](auto format) {
+      for_each_row(keys, part, fetched_end, element, buffer,
+                   [=, dim = dim_](float* row, int64_t offset) {
+                     load_row<decltype(format)>(buffer, offset, dim, row);
+                   });
+    });
   }
 
   void clear(const Visibility& keys) {
@@ -36,24 +42,25 @@ class KeyRows {
   }
 
   void add_to(const Visibility& keys, float* buffer) const {
-    for_each_row(keys, {0, keys.size()}, Element::kFloat32, buffer,
-                 [&](float* row, int64_t offset) { add_row(row, dim_, buffer + offset); });
+    for_each_row(
+        keys, {0, keys.size()}, 0, Element::kFloat32, buffer,
+        [=, dim = dim_](float* row, int64_t offset) { add_row(row, dim, buffer + offset); });
   }
 
  private:
   // Calls visit(row here, offset in the buffer) for each key that is not hidden.
   template <class Visit>
-  void for_each_row(const Visibility& keys, Interval part, Element element, const void* buffer,
-                    Visit visit) const {
-    constexpr int64_t kBytesAhead = 4096;
-    const int64_t ahead = lesser(ceil_div(kBytesAhead, dim_ * element_bytes(element)), part.size());
-    for (int64_t j = part.begin - ahead; j < part.end; ++j) {
-      if (j + ahead < part.end && keys.row(j + ahead) != Visibility::kHidden) {
-        prefetch_row(element, buffer, keys.row(j + ahead) * dim_, dim_);
+  void for_each_row(const Visibility& keys, Interval part, int64_t fetched_end, Element element,
+                    const void* buffer, Visit visit) const {
+    constexpr int64_t kBytesAhead = 8192;
+    const int64_t dim = dim_, stride = stride_, *rows = keys.rows();
+    const int64_t ahead = ceil_div(kBytesAhead, dim * element_bytes(element));
+    float* row = data() + part.begin * stride;
+    for (int64_t j = part.begin; j < part.end; ++j, row += stride) {
+      for (; fetched_end < lesser(j + ahead, part.end); ++fetched_end) {
+        prefetch_row(element, buffer, rows[fetched_end] * dim, dim);
       }
-      if (j >= part.begin && keys.row(j) != Visibility::kHidden) {
-        visit(data() + j * stride_, keys.row(j) * dim_);
-      }
+      if (rows[j] != Visibility::kHidden) visit(row, rows[j] * dim);
     }
   }
 
@@ -104,16 +111,13 @@ class PackedPanel {
   Keys keys_of(const Tile& tile, Prefetcher& prefetcher) {
     const Keys visible = visibility.list(tile);
     if (visible.count == 0) return visible;
-    const int64_t end = greater(fetched_.end, visible[visible.count - 1].index + 1);
-    keys.load(visibility, {fetched_.begin, end}, element_, key_buffer_);
-    values.load(visibility, {fetched_.begin, end}, element_, value_buffer_);
+    const int64_t end = greater(fetched_.end, visible.index(visible.count - 1) + 1);
+    keys.load(visibility, {fetched_.begin, end}, fetched_.end, element_, key_buffer_);
+    values.load(visibility, {fetched_.begin, end}, fetched_.end, element_, value_buffer_);
     fetched_ = {end, lesser(end + share_, visibility.size())};
-    for (int64_t j = fetched_.begin; j < fetched_.end; ++j) {
-      const int64_t row = visibility.row(j);
-      if (row == Visibility::kHidden) continue;
-      prefetcher.want(element_, key_buffer_, row * keys.dim(), keys.dim());
-      prefetcher.want(element_, value_buffer_, row * values.dim(), values.dim());
-    }
+    const int64_t* rows = visibility.rows() + fetched_.begin;
+    prefetcher.want(element_, key_buffer_, keys.dim(), rows, fetched_.size());
+    prefetcher.want(element_, value_buffer_, values.dim(), rows, fetched_.size());
     return visible;
   }
 

@@ -4,33 +4,44 @@
 // over 100 lines, so they wait here, and the products ask for a few with each register block.
 #pragma once
 
+#include "cpu/local/plan.h"
 #include "cpu/simd/rows.h"
 
 namespace jax_attn::cpu::JAX_ATTN_ISA {
 
 class Prefetcher {
  public:
-  // Drops the lines that are still waiting.
+  // Drops the rows that are still waiting.
   void restart() { next_ = end_ = 0; }
 
-  void want(Element element, const void* buffer, int64_t offset, int64_t size) {
-    int end = end_;
-    for_each_line(element, buffer, offset, size, [&](const void* line) {
-      if (end < kCapacity) lines_[end++] = line;
-    });
-    end_ = end;
+  // `rows` must last until the next restart. They need not lie in the buffer.
+  void want(Element element, const void* buffer, int64_t dim, const int64_t* rows, int64_t count) {
+    if (count == 0) return;
+    const int64_t bytes = dim * element_bytes(element);
+    lists_[end_++] = {reinterpret_cast<uintptr_t>(buffer), bytes, rows, rows + count};
   }
 
   JAX_ATTN_INLINE void issue_some() {
-    const int stop = lesser(next_ + kBurst, end_);
-    for (int i = next_; i < stop; ++i) prefetch_line(lines_[i]);
-    next_ = stop;
+    if (next_ == end_) return;
+    List& list = lists_[next_];
+    const int64_t* row = list.next;
+    for (int64_t bytes = 0; bytes < kBurstBytes && row != list.end; bytes += list.row_bytes) {
+      prefetch_bytes(list.buffer + *row++ * list.row_bytes, list.row_bytes);
+    }
+    list.next = row;
+    next_ += row == list.end;
   }
 
  private:
-  static constexpr int kBurst = 12, kCapacity = 2048;
+  static constexpr int64_t kBurstBytes = 1024;
+  static constexpr int kMostLists = 4 + 2 * kPanelsPerRound;  // a tile's arrays, keys and values
 
-  const void* lines_[kCapacity];
+  struct List {
+    uintptr_t buffer;
+    int64_t row_bytes;
+    const int64_t *next, *end;
+  };
+  List lists_[kMostLists];
   int next_ = 0, end_ = 0;
 };
 

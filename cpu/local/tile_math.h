@@ -18,20 +18,28 @@ constexpr int kChunkFloats = 2048;
 // Reads the real lanes' rows as [lanes, padded(dim)]. The other lanes are zero.
 inline void load_lanes(const Tile& tile, int lanes, Element element, const void* buffer,
                        int64_t dim, float* rows) {
-  for (int lane = 0; lane < lanes; ++lane, rows += padded(dim)) {
-    if (tile.is_real(lane)) {
-      load_row(element, buffer, tile.rows[lane] * dim, dim, rows);
-    } else {
-      std::fill_n(rows, padded(dim), 0.0f);
+  with_format(element, [=, real = tile.real, &tile](auto format) {
+    float* row = rows;
+    for (int lane = 0; lane < lanes; ++lane, row += padded(dim)) {
+      if (real >> lane & 1) {
+        load_row<decltype(format)>(buffer, tile.rows[lane] * dim, dim, row);
+      } else {
+        std::fill_n(row, padded(dim), 0.0f);
+      }
     }
-  }
+  });
 }
 
-inline void want_lanes(const Tile& tile, int lanes, Element element, const void* buffer,
-                       int64_t dim, Prefetcher& prefetcher) {
-  for (int lane = 0; lane < lanes; ++lane) {
-    if (tile.is_real(lane)) prefetcher.want(element, buffer, tile.rows[lane] * dim, dim);
-  }
+// The reverse, for the lanes in `chosen`. The tile's other rows get zeros.
+inline void store_lanes(const Tile& tile, Lanes chosen, const float* rows, Element element,
+                        void* buffer, int64_t dim) {
+  with_format(element, [=, &tile](auto format) {
+    for_each_lane(chosen, [=, &tile](int lane) {
+      store_row<decltype(format)>(rows + lane * padded(dim), dim, buffer, tile.rows[lane] * dim);
+    });
+  });
+  for_each_lane(tile.owned & ~chosen,
+                [&](int lane) { clear_row(element, dim, buffer, tile.rows[lane] * dim); });
 }
 
 inline void multiply(float* data, int64_t size, float factor) {
@@ -41,7 +49,7 @@ inline void multiply(float* data, int64_t size, float factor) {
 // scores[j, lane] = rows[keys[j]] . columns[:, lane]
 __attribute__((noinline)) inline void dot_keys(Keys keys, const KeyRows& rows, const float* columns,
                                                int lanes, float* scores, Prefetcher& prefetcher) {
-  const float* data = rows.data();
+  const float* data = rows.data() + keys.shift * rows.stride();
   const int64_t stride = rows.stride();
   product<2>(
       keys.count, lanes, rows.dim(),
@@ -58,9 +66,10 @@ __attribute__((noinline)) inline void dot_keys(Keys keys, const KeyRows& rows, c
 __attribute__((noinline)) inline void sum_keys(Keys keys, const KeyRows& rows, const float* weights,
                                                int lanes, const float* decay, float* columns,
                                                Prefetcher& prefetcher) {
-  const float* data = rows.data();
+  const float* data = rows.data() + keys.shift * rows.stride();
   const int64_t stride = rows.stride();
-  product<2>(
+  // A block's rows share one address here, so it can have twice as many.
+  product<2, 16>(
       rows.dim(), lanes, keys.count,
       [=, &prefetcher](int64_t d) {
         prefetcher.issue_some();
@@ -78,7 +87,7 @@ __attribute__((noinline)) inline void sum_keys(Keys keys, const KeyRows& rows, c
 template <int kLanes>
 __attribute__((noinline)) void sum_lanes_into(Keys keys, const float* weights,
                                               const float* lane_rows, KeyRows& rows) {
-  float* data = rows.data();
+  float* data = rows.data() + keys.shift * rows.stride();
   const int64_t stride = rows.stride();
   product(
       keys.count, padded(rows.dim()), kLanes,
@@ -106,7 +115,7 @@ JAX_ATTN_INLINE void for_each_vector(Keys keys, int lanes, Visit visit) {
   }
 }
 
-// Gives the logits of a chunk: scaled, capped, biased, and -inf where a lane does not see a key.
+// Gives the logits of a chunk: scaled, capped and biased, but not yet masked.
 // `slopes`, unless null, gets the soft cap's derivative. Each feature is a pass of its own over the
 // cached chunk, so none costs anything when it is off.
 inline void compute_logits(const ScoreRule& rule, const PackedPanel& panel, Keys keys,
@@ -126,26 +135,31 @@ inline void compute_logits(const ScoreRule& rule, const PackedPanel& panel, Keys
       add_to(logits + at, load(bias + int64_t{keys[j].bias_row} * lanes + lane));
     });
   }
-
-  Lanes see_all = ~Lanes{0};
-  for (int j = 0; j < keys.count; ++j) see_all &= keys[j].lanes;
-  if (see_all == ~Lanes{0} >> (kWideTile - lanes)) return;
-  for_each_vector(keys, lanes, [=](int j, int lane, int at) {
-    const Words bits = (Words{} + 1) << Words(lane_indices()) << lane;
-    store(logits + at, (bits & keys[j].lanes) != 0 ? load(logits + at) : splat(-kInfinity));
-  });
 }
 
-// Gives each pair's dropout factor, 0 or the gain, to apply(offset in the chunk, factors).
+// Replaces the logits of one vector of lanes with -inf where they do not see a key.
+class Mask {
+ public:
+  explicit Mask(int lane) : bits_((Words{} + 1) << Words(lane_indices()) << lane) {}
+
+  JAX_ATTN_INLINE Floats operator()(const VisibleKey& key, Floats logits) const {
+    return (bits_ & key.lanes) != 0 ? logits : splat(-kInfinity);
+  }
+
+ private:
+  Words bits_;
+};
+
+// Gives each pair's dropout factor, 0 or the gain, to apply(j, lane, offset, factors).
 template <class Apply>
 JAX_ATTN_INLINE void draw_dropout(ScoreRule rule, const Tile& tile, const PackedPanel& panel,
                                   Keys keys, int lanes, Apply apply) {
   for_each_vector(keys, lanes, [&](int j, int lane, int at) {
     Words codes;
     std::memcpy(&codes, tile.dropout_codes + lane, sizeof(codes));
-    const uint32_t key_code = panel.visibility.dropout_code(keys[j].index);
+    const uint32_t key_code = panel.visibility.dropout_code(keys.index(j));
     const Ints kept = is_kept(codes, key_code, rule.dropout_threshold);
-    apply(at, Floats(kept & Ints(splat(rule.dropout_gain))));
+    apply(j, lane, at, Floats(kept & Ints(splat(rule.dropout_gain))));
   });
 }
 

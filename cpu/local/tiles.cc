@@ -43,7 +43,7 @@ void Tiles::fill(const LocalAttention& p, const Block& block, Tile& tile) const 
     Lanes inside_axis = 0, present_axis = 0;
     for (int64_t i = 0; i < lesser(block.tile[a], block.queries[a].count - tile.origin[a]); ++i) {
       const int64_t position = block.queries[a][tile.origin[a] + i];
-      tokens[i][a] = frame.token_at(position);
+      if (p.dropout_seeds) tokens[i][a] = frame.token_at(position);
       queries[i][a] = (position - frame.query_origin) * query_stride;
       inside_axis |= slice(a, i);
       if (!frame.present(p.keys[a]).contains(position)) continue;
@@ -58,14 +58,16 @@ void Tiles::fill(const LocalAttention& p, const Block& block, Tile& tile) const 
 
   tile.owned = inside;
   tile.real = present;
-  for (int lane = 0; lane < lanes_; ++lane) {
-    if (!tile.owns(lane)) continue;
+  const int64_t first_query = block.example * query_stride, heads = p.heads, head = block.head;
+  for_each_lane(inside, [&](int lane) {
     const auto [i0, i1, i2] = offsets_[lane];
-    const int64_t query =
-        block.example * query_stride + queries[i0][0] + queries[i1][1] + queries[i2][2];
-    tile.rows[lane] = query * p.heads + block.head;
-    if (!tile.is_real(lane)) continue;
+    const int64_t query = first_query + queries[i0][0] + queries[i1][1] + queries[i2][2];
+    tile.rows[lane] = query * heads + head;
+  });
+  if (!p.token_mask && !p.global_mask && !p.segment_ids && !p.dropout_seeds) return;
 
+  for_each_lane(present, [&](int lane) {
+    const auto [i0, i1, i2] = offsets_[lane];
     // A query takes the masks and ids of the key at its position.
     const int64_t key = block.example * key_stride + keys[i0][0] + keys[i1][1] + keys[i2][2];
     const Lanes others = ~(Lanes{1} << lane);
@@ -80,7 +82,7 @@ void Tiles::fill(const LocalAttention& p, const Block& block, Tile& tile) const 
       const uint32_t seed = p.dropout_seeds[(block.example * p.heads + block.head) * 2];
       tile.dropout_codes[lane] = token_code(seed, tokens[i0][0], tokens[i1][1], tokens[i2][2]);
     }
-  }
+  });
 }
 
 }  // namespace jax_attn::cpu

@@ -10,6 +10,11 @@ namespace jax_attn::cpu {
 // One bit for each lane of a tile.
 using Lanes = uint32_t;
 
+template <class Visit>
+JAX_ATTN_INLINE void for_each_lane(Lanes lanes, Visit visit) {
+  for (; lanes != 0; lanes &= lanes - 1) visit(__builtin_ctz(lanes));
+}
+
 struct Tile {
   Extents origin;  // within the block
   Lanes owned;     // lanes whose results this block writes; a global query has a block of its own

@@ -8,6 +8,7 @@ namespace jax_attn::cpu {
 namespace {
 
 constexpr Interval kNothing{INT32_MAX, INT32_MIN};
+constexpr size_t kMostShared = 16;  // lists, which are searched one by one
 
 Interval hull(Interval a, Interval b) { return {lesser(a.begin, b.begin), greater(a.end, b.end)}; }
 
@@ -22,9 +23,12 @@ void Visibility::assign(const LocalAttention& problem, const Block& block, const
   find_rows();
   for (int a = 0; a < kAxes; ++a) {
     find_intervals(a);
+    find_kinds(a);
     axis_lanes_[a].resize(panel.keys[a].count + 1);
   }
-  list_.resize(size());
+  shares_lists_ = segments_.empty() && std::count(rows_.begin(), rows_.end(), kHidden) == 0;
+  shared_.clear();
+  lists_.resize(std::max<size_t>(lists_.size(), 2 * size()));
 }
 
 void Visibility::find_rows() {
@@ -45,6 +49,8 @@ void Visibility::find_rows() {
                       frames[2].token_at(i2));
   };
 
+  const bool has_traits = real || elsewhere || segment_ids || seed;
+
   rows_.resize(volume(panel_.keys));
   segments_.resize(segment_ids ? size() : 0);
   dropout_codes_.resize(seed ? size() : 0);
@@ -57,13 +63,18 @@ void Visibility::find_rows() {
         line = (plane * p.keys[1] + run1[j1] - frames[1].key_origin) * p.keys[2] -
                frames[2].key_origin;
       }
-      for (int64_t j2 = 0; j2 < run2.count; ++j2, ++index) {
-        const int64_t token = line + run2[j2];
-        const bool hidden = (real && !real[token]) || (elsewhere && elsewhere[token]);
-        rows_[index] = hidden ? kHidden : token * p.kv_heads + kv_head;
-        if (segment_ids) segments_[index] = segment_ids[token];
-        if (seed) dropout_codes_[index] = code_at(run0[j0], run1[j1], run2[j2]);
+      int64_t* const rows = rows_.data() + index;
+      const int64_t count = run2.count, step = run2.step * p.kv_heads;
+      for (int64_t j2 = 0, row = (line + run2.first) * p.kv_heads + kv_head; j2 < count; ++j2) {
+        rows[j2] = row + j2 * step;
       }
+      for (int64_t j2 = 0; has_traits && j2 < count; ++j2) {
+        const int64_t token = line + run2[j2];
+        if ((real && !real[token]) || (elsewhere && elsewhere[token])) rows[j2] = kHidden;
+        if (segment_ids) segments_[index + j2] = segment_ids[token];
+        if (seed) dropout_codes_[index + j2] = code_at(run0[j0], run1[j1], run2[j2]);
+      }
+      index += count;
     }
   }
 }
@@ -96,6 +107,22 @@ void Visibility::find_intervals(int axis) {
   displacements_[axis] = displacements;
 }
 
+void Visibility::find_kinds(int axis) {
+  const std::vector<Interval>& intervals = intervals_[axis];
+  const int64_t side = block_->tile[axis], count = intervals.size();
+  const auto follows = [side](Interval a, Interval b) {
+    return b.begin == a.begin + side && b.end == a.end + side;
+  };
+  std::vector<int64_t>& kinds = kinds_[axis];
+  kinds.resize(count);
+  for (int64_t origin = 0; origin < count; origin += side) {
+    const Interval* own = intervals.data() + origin;
+    const bool repeats =
+        origin > 0 && origin + side <= count && std::equal(own - side, own, own, follows);
+    kinds[origin] = repeats ? kinds[origin - side] : origin;
+  }
+}
+
 // Fills axis_lanes_ with the lanes that see each key along an axis, and gives the keys that any do.
 Interval Visibility::mark_lanes(const Tile& tile, int axis) {
   const Interval* intervals = intervals_[axis].data() + tile.origin[axis];
@@ -120,11 +147,36 @@ Interval Visibility::mark_lanes(const Tile& tile, int axis) {
 }
 
 Keys Visibility::list(const Tile& tile) {
-  VisibleKey* const list = list_.data();
+  VisibleKey* list = lists_.data();
+  if (!shares_lists_) return {list, write_list(tile, list), 0};
+
+  Extents kind;
+  int64_t shift = 0;
+  for (int a = 0; a < kAxes; ++a) {
+    kind[a] = kinds_[a][tile.origin[a]];
+    shift = shift * panel_.keys[a].count + tile.origin[a];
+  }
+  int64_t used = 0;
+  for (const auto& [other, real, keys] : shared_) {
+    const bool same = other[0] == kind[0] && other[1] == kind[1] && other[2] == kind[2];
+    if (same && real == tile.real) return {keys.first, keys.count, keys.shift + shift};
+    used += keys.count;
+  }
+  if (used > size() || shared_.size() == kMostShared) {
+    shared_.clear();
+    used = 0;
+  }
+  list += used;
+  const int count = write_list(tile, list);
+  shared_.push_back({kind, tile.real, {list, count, -shift}});
+  return {list, count, 0};
+}
+
+int Visibility::write_list(const Tile& tile, VisibleKey* list) {
   std::array<Interval, kAxes> seen;
   for (int a = 0; a < kAxes; ++a) {
     seen[a] = mark_lanes(tile, a);
-    if (seen[a].size() == 0) return {list, 0};
+    if (seen[a].size() == 0) return 0;
   }
 
   const auto bias_index = [&](int a, int64_t j) {
@@ -147,15 +199,15 @@ Keys Visibility::list(const Tile& tile) {
       }
     }
   }
-  return {list, segments_.empty() ? count : apply_segments(tile, count)};
+  return segments_.empty() ? count : apply_segments(tile, list, count);
 }
 
-int Visibility::apply_segments(const Tile& tile, int count) {
+int Visibility::apply_segments(const Tile& tile, VisibleKey* list, int count) const {
   int kept = 0;
   int32_t segment = 0;
   Lanes members = 0;
   for (int j = 0; j < count; ++j) {
-    VisibleKey key = list_[j];
+    VisibleKey key = list[j];
     if (j == 0 || segments_[key.index] != segment) {
       segment = segments_[key.index];
       members = 0;
@@ -164,7 +216,7 @@ int Visibility::apply_segments(const Tile& tile, int count) {
       }
     }
     key.lanes &= members;
-    if (key.lanes != 0) list_[kept++] = key;
+    if (key.lanes != 0) list[kept++] = key;
   }
   return kept;
 }

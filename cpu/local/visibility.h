@@ -12,7 +12,7 @@
 namespace jax_attn::cpu {
 
 struct VisibleKey {
-  int32_t index;  // in the panel
+  int32_t index;  // in the panel, counted from the list's `shift`
   Lanes lanes;
   int32_t bias_row;
 };
@@ -21,10 +21,12 @@ struct VisibleKey {
 struct Keys {
   const VisibleKey* first;
   int count;
+  int64_t shift;
 
+  int64_t index(int64_t j) const { return shift + first[j].index; }
   const VisibleKey& operator[](int64_t j) const { return first[j]; }
   Keys chunk(int begin, int size) const {
-    return {first + begin, int(lesser(size, count - begin))};
+    return {first + begin, int(lesser(size, count - begin)), shift};
   }
 };
 
@@ -37,8 +39,8 @@ class Visibility {
               const Panel& panel);
 
   int64_t size() const { return rows_.size(); }
-  // A key's row in [examples, *keys, kv_heads], or kHidden.
-  int64_t row(int64_t index) const { return rows_[index]; }
+  // Each key's row in [examples, *keys, kv_heads], or kHidden.
+  const int64_t* rows() const { return rows_.data(); }
   uint32_t dropout_code(int64_t index) const { return dropout_codes_[index]; }
 
   // Valid until the next call.
@@ -55,8 +57,10 @@ class Visibility {
  private:
   void find_rows();
   void find_intervals(int axis);
+  void find_kinds(int axis);
+  int write_list(const Tile& tile, VisibleKey* list);
   Interval mark_lanes(const Tile& tile, int axis);
-  int apply_segments(const Tile& tile, int count);
+  int apply_segments(const Tile& tile, VisibleKey* list, int count) const;
   template <class Visit>
   void for_each_bias_entry(Visit visit) const;
 
@@ -72,9 +76,20 @@ class Visibility {
   // By axis: the keys that each of the block's queries sees, and their displacements.
   std::array<std::vector<Interval>, kAxes> intervals_;
   std::array<Interval, kAxes> displacements_;
+  // By axis and tile's origin. Tiles of one kind have the same intervals about their origins.
+  std::array<std::vector<int64_t>, kAxes> kinds_;
   // For the current tile.
   std::array<std::vector<Lanes>, kAxes> axis_lanes_;
-  std::vector<VisibleKey> list_;
+
+  // Where windows alone decide, tiles of one kind share a list, each with its own shift.
+  struct Shared {
+    Extents kind;
+    Lanes real;
+    Keys keys;  // for a tile at the block's origin
+  };
+  bool shares_lists_ = false;
+  std::vector<Shared> shared_;
+  std::vector<VisibleKey> lists_;
 };
 
 }  // namespace jax_attn::cpu

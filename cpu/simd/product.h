@@ -18,6 +18,7 @@ JAX_ATTN_INLINE void product_block(int64_t row, int64_t column, int64_t depth, c
   Floats sums[kRows][kVectors] = {};
   const auto block = left(row);
   right += column;
+#pragma GCC unroll 4
   for (int64_t k = 0; k < depth; ++k, right += stride) {
     Floats factors[kVectors];
     JAX_ATTN_UNROLL
@@ -41,21 +42,21 @@ template <int kRows, int kVectors, class... Operands>
 JAX_ATTN_INLINE void product_strip(int64_t row, int64_t rows, const Operands&... operands) {
   for (; row + kRows <= rows; row += kRows) product_block<kRows, kVectors>(row, operands...);
   if constexpr (kRows > 1) {
-    product_strip<(kRows > 4 ? 4 : kRows / 2), kVectors>(row, rows, operands...);
+    product_strip<(kRows > 8 ? 8 : kRows > 4 ? 4 : kRows / 2), kVectors>(row, rows, operands...);
   }
 }
 
 // `right` is a dense [depth, columns] matrix, and `columns` a multiple of kWidth.
-template <int kVectors = kRegisters / 8, class Left, class Emit>
+template <int kVectors = kRegisters / 8, int kMostRows = 8, class Left, class Emit>
 JAX_ATTN_INLINE void product(int64_t rows, int64_t columns, int64_t depth, const Left& left,
                              const float* right, const Emit& emit, int64_t column = 0) {
-  // Three quarters of the registers hold sums. More than 8 rows would spill their addresses.
-  constexpr int kRows = std::min(8, kRegisters * 3 / 4 / kVectors);
+  // Three quarters of the registers hold sums. More than 8 addresses of rows would spill.
+  constexpr int kRows = std::min(kMostRows, kRegisters * 3 / 4 / kVectors);
   for (; column + kVectors * kWidth <= columns; column += kVectors * kWidth) {
     product_strip<kRows, kVectors>(0, rows, column, depth, left, right, columns, emit);
   }
   if constexpr (kVectors > 1)
-    product<kVectors / 2>(rows, columns, depth, left, right, emit, column);
+    product<kVectors / 2, kMostRows>(rows, columns, depth, left, right, emit, column);
 }
 
 }  // namespace jax_attn::cpu::JAX_ATTN_ISA

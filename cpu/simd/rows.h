@@ -55,8 +55,8 @@ struct Float16 {
   }
 };
 
-// A ragged end is a whole vector that overlaps the one before, since a copy of a variable length
-// costs more than the rest of the row.
+// Reads `size` elements, from `offset` on, and pads them with zeros. A ragged end is a whole vector
+// that overlaps the one before, since a copy of a variable length costs more than the rest.
 template <class Format>
 JAX_ATTN_INLINE void load_row(const void* buffer, int64_t offset, int64_t size, float* to) {
   constexpr int64_t kBytes = sizeof(typename Format::Packed) / kWidth;
@@ -87,28 +87,27 @@ JAX_ATTN_INLINE void store_row(const float* from, int64_t size, void* buffer, in
   copy(size - kWidth, kWidth);
 }
 
-// Reads `size` elements, from `offset` on, and pads them with zeros.
-inline void load_row(Element element, const void* buffer, int64_t offset, int64_t size, float* to) {
+// Calls visit(format), so that a loop over short rows can choose their format once.
+template <class Visit>
+JAX_ATTN_INLINE void with_format(Element element, Visit visit) {
   switch (element) {
     case Element::kFloat32:
-      return load_row<Float32>(buffer, offset, size, to);
+      return visit(Float32{});
     case Element::kBFloat16:
-      return load_row<BFloat16>(buffer, offset, size, to);
+      return visit(BFloat16{});
     case Element::kFloat16:
-      return load_row<Float16>(buffer, offset, size, to);
+      return visit(Float16{});
   }
+}
+
+inline void load_row(Element element, const void* buffer, int64_t offset, int64_t size, float* to) {
+  with_format(element, [=](auto format) { load_row<decltype(format)>(buffer, offset, size, to); });
 }
 
 inline void store_row(Element element, const float* from, int64_t size, void* buffer,
                       int64_t offset) {
-  switch (element) {
-    case Element::kFloat32:
-      return store_row<Float32>(from, size, buffer, offset);
-    case Element::kBFloat16:
-      return store_row<BFloat16>(from, size, buffer, offset);
-    case Element::kFloat16:
-      return store_row<Float16>(from, size, buffer, offset);
-  }
+  with_format(element,
+              [=](auto format) { store_row<decltype(format)>(from, size, buffer, offset); });
 }
 
 inline void clear_row(Element element, int64_t size, void* buffer, int64_t offset) {
@@ -126,28 +125,20 @@ JAX_ATTN_INLINE void add_row(const float* from, int64_t size, float* to) {
   store(to + size - kWidth, last);
 }
 
-// Calls visit(address) for each cache line of a row.
-template <class Visit>
-JAX_ATTN_INLINE void for_each_line(Element element, const void* buffer, int64_t offset,
-                                   int64_t size, Visit visit) {
-  constexpr uintptr_t kLine = 64;
-  const int64_t bytes = element_bytes(element);
-  const uintptr_t begin = reinterpret_cast<uintptr_t>(buffer) + offset * bytes;
-  for (uintptr_t at = begin & -kLine; at < begin + size * bytes; at += kLine) {
-    visit(reinterpret_cast<const void*>(at));
-  }
-}
-
 // Into the second-level cache, which has room for more misses at once than the first.
-JAX_ATTN_INLINE void prefetch_line(const void* line) {
-  __builtin_prefetch(line, 0, 2);
-  asm volatile("");  // GCC deletes calls to a function that does nothing but prefetch
+JAX_ATTN_INLINE void prefetch_bytes(uintptr_t begin, int64_t bytes) {
+  constexpr uintptr_t kLine = 64;
+  for (uintptr_t at = begin & -kLine; at < begin + bytes; at += kLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+    asm volatile("");  // GCC deletes a loop that does nothing but prefetch
+  }
 }
 
 // One head's rows lie a whole token apart, which hardware prefetchers follow poorly.
 JAX_ATTN_INLINE void prefetch_row(Element element, const void* buffer, int64_t offset,
                                   int64_t size) {
-  for_each_line(element, buffer, offset, size, [](const void* line) { prefetch_line(line); });
+  const int64_t bytes = element_bytes(element);
+  prefetch_bytes(reinterpret_cast<uintptr_t>(buffer) + offset * bytes, size * bytes);
 }
 
 }  // namespace jax_attn::cpu::JAX_ATTN_ISA

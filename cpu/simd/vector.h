@@ -109,18 +109,24 @@ JAX_ATTN_INLINE void transpose(Floats (&rows)[kWidth]) {
   }
 }
 
-// Transposes a dense matrix whose sides are multiples of kWidth.
-inline void transpose(const float* from, int64_t rows, int64_t columns, float* to) {
+// Transposes a dense matrix whose sides are multiples of kWidth. Column c is multiplied by
+// factors(c), which gives one float or a vector of them.
+template <class Factors>
+void transpose(const float* from, int64_t rows, int64_t columns, float* to, Factors factors) {
   for (int64_t r = 0; r < rows; r += kWidth) {
     for (int64_t c = 0; c < columns; c += kWidth) {
       Floats square[kWidth];
       JAX_ATTN_UNROLL
-      for (int i = 0; i < kWidth; ++i) square[i] = load(from + (r + i) * columns + c);
+      for (int i = 0; i < kWidth; ++i) square[i] = load(from + (r + i) * columns + c) * factors(c);
       transpose(square);
       JAX_ATTN_UNROLL
       for (int i = 0; i < kWidth; ++i) store(to + (c + i) * rows + r, square[i]);
     }
   }
+}
+
+inline void transpose(const float* from, int64_t rows, int64_t columns, float* to, float factor) {
+  transpose(from, rows, columns, to, [=](int64_t) { return factor; });
 }
 
 // `size` is a multiple of kWidth.

@@ -26,7 +26,10 @@ def main_loop(code):
     loop = max(loops, key=lambda span: (products(code[i] for i in span), -len(span)))
     spans = (range(source + 1, target) for source, target in branches.items() if source in loop)
     optional = {
-        i for span in spans if not any(re.search("HMMA|LDGSTS", code[j]) for j in span) for i in span
+        i
+        for span in spans
+        if not any(re.search("HMMA|LDGSTS", code[j]) for j in span)
+        for i in span
     }
     return [code[i] for i in loop], [code[i] for i in loop if i not in optional]
 
