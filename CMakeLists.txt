@@ -1,11 +1,21 @@
 cmake_minimum_required(VERSION 3.21)
-project(jax_attn LANGUAGES CXX)
+project(jax_attn LANGUAGES NONE)
 
 option(JAX_ATTN_TEST_WIDE "Also compile the AVX-512 source for AVX2, to test it anywhere" OFF)
 
-if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
-  message(FATAL_ERROR "jax_attn needs GCC or Clang for their vector extensions, "
-                      "and found ${CMAKE_CXX_COMPILER_ID}. Set CXX to one of them.")
+function(cannot_build reason)
+  message(FATAL_ERROR "jax_attn cannot build its kernels: ${reason}. Or set JAX_ATTN_NATIVE=off "
+                      "to install it with the slower 'xla' back end alone.")
+endfunction()
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  cannot_build("there is no working C++ compiler. Install g++ or clang++, or name one in CXX")
+endif()
+enable_language(CXX)
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR MSVC)
+  cannot_build("they use the vector extensions of GCC and Clang. Name one of those in CXX")
 endif()
 
 set(CMAKE_CXX_STANDARD 17)
@@ -16,7 +26,10 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 # Link-time optimisation could carry one instruction set's code into another's.
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  cannot_build("Python's headers are missing. Install them (python3-dev on Debian and Ubuntu)")
+endif()
 find_package(pybind11 CONFIG REQUIRED)
 
 # The FFI headers ship with jaxlib.
@@ -30,6 +43,15 @@ list(GET jaxlib 1 JAXLIB_VERSION)
 include_directories("${PROJECT_SOURCE_DIR}")
 include_directories(SYSTEM "${JAXLIB_DIR}/include")
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+# Gives a module what jax_attn/_backends/extension.py checks before it registers the handlers.
+function(stamp_module platform)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -I "${PROJECT_SOURCE_DIR}/jax_attn/_backends/fingerprint.py" ${platform}
+    OUTPUT_VARIABLE fingerprint OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set_property(SOURCE module.cc PROPERTY COMPILE_DEFINITIONS
+               JAX_ATTN_JAXLIB_VERSION="${JAXLIB_VERSION}" JAX_ATTN_FINGERPRINT="${fingerprint}")
+endfunction()
 
 add_subdirectory(common)
 add_subdirectory(cpu)

@@ -4,17 +4,25 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 sources = $(shell find $(1) -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 NATIVE := $(call sources,common cpu cuda)
-BUILD_FILES := pyproject.toml CMakeLists.txt cuda/settings.cmake $(wildcard */CMakeLists.txt)
+BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard */CMakeLists.txt */*.cmake build_support/*.py)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 extra = $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"])')
 
-.PHONY: demo test test-upstream notebooks lint format bench cuda-report gpu-check clean
+.PHONY: demo test test-newest test-slow test-upstream notebooks lint format bench cuda-report gpu-check clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m jax_attn demo $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# A wheel built with the oldest jaxlib, on the newest jax and flax.
+test-newest:
+	.ci/newest $(ARGS)
+
+# Sanitizers, other processors, installations and huge arrays. .ci/slow installs their tools.
+test-slow: $(VENV)/.test
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m slow tests/slow $(ARGS)
 
 # Compares the models with transformers' own, on real weights that it downloads.
 test-upstream: $(VENV)/.upstream

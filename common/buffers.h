@@ -24,7 +24,8 @@ ffi::Error guarded(const char* target, Body body) noexcept {
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string(target) + ": " + error.what());
   } catch (const std::bad_alloc&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, std::string(target) + ": out of memory");
+    // Short enough for a string to hold without allocating.
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "out of memory");
   } catch (const std::exception& error) {
     return ffi::Error::Internal(std::string(target) + ": " + error.what());
   }

@@ -21,6 +21,7 @@ PYBIND11_MODULE(_cpu, module) {
 #undef JAX_ATTN_EXPORT
   module.attr("targets") = targets;
   module.attr("jaxlib_version") = JAX_ATTN_JAXLIB_VERSION;
+  module.attr("fingerprint") = JAX_ATTN_FINGERPRINT;
 
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("active_instruction_set", [] { return cpu::active_kernels().instruction_set; });

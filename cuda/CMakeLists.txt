@@ -21,6 +21,6 @@ pybind11_add_module(_cuda
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(_cuda PRIVATE common Threads::Threads)
 target_link_options(_cuda PRIVATE "LINKER:--exclude-libs,ALL")
-target_compile_definitions(_cuda PRIVATE JAX_ATTN_JAXLIB_VERSION="${JAXLIB_VERSION}"
-                                         JAX_ATTN_CUDA_ARCHS="${ARCHITECTURE_NAMES}")
+target_compile_definitions(_cuda PRIVATE JAX_ATTN_CUDA_ARCHS="${ARCHITECTURE_NAMES}")
+stamp_module(cuda)
 install(TARGETS _cuda LIBRARY DESTINATION jax_attn)

@@ -74,6 +74,8 @@ PYBIND11_MODULE(_cuda, module) {
 #undef JAX_ATTN_EXPORT
   module.attr("targets") = targets;
   module.attr("jaxlib_version") = JAX_ATTN_JAXLIB_VERSION;
+  module.attr("fingerprint") = JAX_ATTN_FINGERPRINT;
+  module.attr("architectures") = JAX_ATTN_CUDA_ARCHS;
   module.attr("max_dim") = cuda::kMaxDim;
   module.attr("dim_step") = cuda::kDimStep;
   module.attr("max_tokens") = cuda::kMaxTokens;

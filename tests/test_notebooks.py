@@ -15,8 +15,7 @@ REDUCED = {
 
 
 def tiny_roberta(folder):
-    weights = {k: x for k, x in checkpoints.tensors("longformer").items() if "_global" not in k}
-    checkpoints.write(folder, "longformer", weights, model_type="roberta")
+    checkpoints.write_roberta(folder)
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]

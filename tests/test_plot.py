@@ -146,5 +146,5 @@ def test_weights_are_stretched_over_an_image(ax):
 
 def test_without_matplotlib(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match="pip install matplotlib"):
+    with pytest.raises(ImportError, match=r'pip install ".\[plot\]".*pip install matplotlib'):
         plot.text(["a"], [1])

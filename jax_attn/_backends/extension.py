@@ -1,13 +1,24 @@
 """Loads the native modules and registers their handlers with XLA."""
 
 import functools
-import importlib
+import importlib.util
 import re
+from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
 import jax
 import jaxlib.version
+
+from jax_attn._backends import fingerprint, installation
+
+_PACKAGE = Path(__file__).parents[1]
+
+_REBUILD = {
+    "cpu": "reinstall jax_attn with a C++ compiler",
+    "cuda": "reinstall jax_attn with JAX_ATTN_CUDA=on",
+}
 
 
 class Loaded(NamedTuple):
@@ -26,21 +37,61 @@ def _release(version: str) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", version)[:3]]
 
 
-def _load(platform: str, xla_name: str, remedy: str) -> Loaded:
-    kernels = f"the {platform.upper()} kernels"
+class _UnusableError(Exception):
+    """Finishes a sentence that starts with the kernels' name."""
+
+
+def _spec(platform: str) -> ModuleSpec | None:
+    return importlib.util.find_spec(f"jax_attn._{platform}")
+
+
+def is_left_out(platform: str) -> bool:
+    """Whether the build made no such kernels, which is not a fault."""
+    if _spec(platform) is not None:
+        return False
+    return platform == "cuda" or installation.is_without_kernels(_PACKAGE)
+
+
+def _why_missing(platform: str) -> str:
+    if installation.is_without_kernels(_PACKAGE):
+        return f"were left out by JAX_ATTN_NATIVE=off; {_REBUILD[platform]} and without that"
+    if fingerprint.has_sources() and _spec("cpu") is None:
+        return (
+            f"are not in the source folder {fingerprint.ROOT}, from which jax_attn was imported; "
+            "start Python in another folder, or run pip install -e . in that one"
+        )
+    return f"are not installed; {_REBUILD[platform]}"
+
+
+def _import(platform: str) -> ModuleType:
+    spec, rebuild = _spec(platform), _REBUILD[platform]
+    if spec is None or spec.origin is None or not Path(spec.origin).exists():
+        raise _UnusableError(_why_missing(platform))
     try:
-        module = importlib.import_module(f"jax_attn._{platform}")
-    except ImportError as error:
-        return Loaded(None, f"{kernels} did not load ({error}); {remedy}", platform)
+        is_intact = not installation.differs_from_record(Path(spec.origin))
+        module = importlib.import_module(spec.name) if is_intact else None
+    except Exception as error:  # a module's initialisation can raise anything
+        raise _UnusableError(f"did not load ({error}); {rebuild}") from None
+    if module is None:
+        raise _UnusableError(f"in {spec.origin} are damaged or from another version; {rebuild}")
+    stamp = getattr(module, "fingerprint", None)
+    if stamp is None or (fingerprint.has_sources() and stamp != fingerprint.fingerprint(platform)):
+        raise _UnusableError(f"are stale, since their sources have changed; {rebuild}")
     # Registering a handler that is too new would break JAX itself, not just these kernels.
     built, installed = module.jaxlib_version, jaxlib.version.__version__
     if _release(built) > _release(installed):
-        return Loaded(
-            None,
-            f"{kernels} were built for jaxlib {built} or newer, and {installed} is "
-            "installed; upgrade jaxlib or reinstall jax_attn",
-            platform,
+        raise _UnusableError(
+            f"were built for jaxlib {built} or newer, and {installed} is installed; "
+            "upgrade jaxlib or reinstall jax_attn"
         )
+    return module
+
+
+def _load(platform: str, xla_name: str) -> Loaded:
+    try:
+        module = _import(platform)
+    except _UnusableError as error:
+        return Loaded(None, f"the {platform.upper()} kernels {error}", platform)
     for name, handler in module.targets.items():
         jax.ffi.register_ffi_target(name, handler, platform=xla_name)
         jax.ffi.register_ffi_target_as_batch_partitionable(name)
@@ -49,13 +100,12 @@ def _load(platform: str, xla_name: str, remedy: str) -> Loaded:
 
 @functools.cache
 def load_cpu() -> Loaded:
-    remedy = "reinstall jax_attn with a C++ compiler, and import it from outside its source folder"
-    return _load("cpu", "cpu", remedy)
+    return _load("cpu", "cpu")
 
 
 @functools.cache
 def load_cuda() -> Loaded:
-    return _load("cuda", "CUDA", "reinstall jax_attn with nvcc on PATH and JAX_ATTN_CUDA=on")
+    return _load("cuda", "CUDA")
 
 
 def cpu() -> ModuleType:

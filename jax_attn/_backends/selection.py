@@ -35,7 +35,9 @@ def has_kernels_for(dtype: DTypeLike) -> bool:
     return jnp.dtype(dtype) != jnp.float64
 
 
-def _obstacle(backend: str, dtype: DTypeLike, platform: str | None, inputs: Any) -> str | None:
+def obstacle(
+    backend: str, dtype: DTypeLike, platform: str | None, inputs: Any = None
+) -> str | None:
     """Why a native back end cannot run. Platform and shapes are final only when lowering."""
     if not has_kernels_for(dtype):
         return f"its kernels take float32, bfloat16 and float16, not {jnp.dtype(dtype)}"
@@ -51,7 +53,7 @@ def require(
     backend: str, dtype: DTypeLike, platform: str | None = None, inputs: Any = None
 ) -> None:
     """Raises unless a native back end can run."""
-    if (reason := _obstacle(backend, dtype, platform, inputs)) is not None:
+    if (reason := obstacle(backend, dtype, platform, inputs)) is not None:
         raise ValueError(
             f"backend={backend!r} cannot run: {reason}. "
             "backend=None chooses one that can, and backend='xla' runs everywhere."
@@ -67,7 +69,7 @@ def choose(backend: str | None, dtype: DTypeLike, platform: str, inputs: Any = N
         return backend
     if platform not in ("cpu", "cuda") or not has_kernels_for(dtype):
         return "xla"
-    reason = _obstacle(platform, dtype, platform, inputs)
+    reason = obstacle(platform, dtype, platform, inputs)
     if reason is None:
         return platform
     if reason not in _warned:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-import safetensors
+from jax_attn import _extras
 
 Name = str | os.PathLike[str]
 
@@ -47,7 +47,8 @@ class Checkpoint:
                     return self._folder / file
             raise FileNotFoundError(f"{self.name} has no {wanted}.")
 
-        import huggingface_hub  # it takes a while, and a folder does not need it
+        _extras.require("models", "huggingface_hub", "safetensors")
+        import huggingface_hub
         from huggingface_hub import errors
 
         failure: Exception | None = None
@@ -100,6 +101,9 @@ def _read_tensors(path: Path) -> dict[str, Any]:
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
+    _extras.require("models", "safetensors")
+    import safetensors
+
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

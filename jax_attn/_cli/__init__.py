@@ -1,29 +1,24 @@
 """`python -m jax_attn`."""
 
 import argparse
-import importlib.util
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
+from jax_attn import _extras
 from jax_attn._backends import Backend
-from jax_attn._cli import bench
+from jax_attn._cli import bench, doctor
 from jax_attn._cli.bench.options import add_operations
 from jax_attn._cli.errors import CommandError
 from jax_attn._cli.values import at_least
 
 
-def _require_extra(extra: str, *modules: str) -> None:
-    for module in modules:
-        if importlib.util.find_spec(module) is None:
-            raise CommandError(
-                f'{module} is not installed; run pip install ".[{extra}]" in the jax_attn folder'
-            )
-
-
 def _demo(args: argparse.Namespace) -> None:
-    _require_extra("demo", "optax", "PIL", *([] if args.image else ["matplotlib"]))
+    try:
+        _extras.require("demo", "optax", "PIL", *([] if args.image else ["matplotlib"]))
+    except ModuleNotFoundError as error:
+        raise CommandError(error) from None
     from jax_attn._cli import demo
 
     demo.run(args.steps, args.text, args.image, args.backend)
@@ -50,6 +45,10 @@ def _parser() -> argparse.ArgumentParser:
     timer = commands.add_parser("bench", help=summary, description=summary)
     add_operations(timer)
     timer.set_defaults(run=bench.run)
+
+    summary = "describe this installation, and check its kernels on this machine's devices"
+    checker = commands.add_parser("doctor", help=summary, description=summary)
+    checker.set_defaults(run=lambda args: doctor.run())
     return parser
 
 

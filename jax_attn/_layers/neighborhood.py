@@ -139,6 +139,11 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
         qk_transform: A function or Module from `(query, key, positions)` to `(query, key)`, such as
             a rotary embedding or a norm. It does not see `context`.
         axis_name: As in the operation. The call's own takes precedence.
+
+    Example:
+        >>> layer = jax_attn.NeighborhoodAttention(4, 64, kernel_size=(7, 7), rngs=nnx.Rngs(0))
+        >>> layer(jnp.ones((2, 14, 14, 64))).shape
+        (2, 14, 14, 64)
     """
 
     def __init__(

@@ -83,6 +83,11 @@ class SelfReferentialAttention(SelfReferentialMixin, nnx.Module):
         beta_init: The mean of the first weights that give the learning rates.
         dtype: The dtype of activations. The matrix is in float32 at least.
         kernel_init: Initialises `out`.
+
+    Example:
+        >>> layer = jax_attn.SelfReferentialAttention(4, 64, rngs=nnx.Rngs(0))
+        >>> layer(jnp.ones((2, 100, 64))).shape
+        (2, 100, 64)
     """
 
     def __init__(

@@ -125,6 +125,11 @@ class WindowedAttention(WindowedMixin, NnxAttention):
         qk_transform: A function or Module from `(query, key, positions)` to `(query, key)`, such as
             a rotary embedding or a norm. It does not see `context`.
         axis_name: As in the operation. The call's own takes precedence.
+
+    Example:
+        >>> layer = jax_attn.WindowedAttention(4, 64, window=16, rngs=nnx.Rngs(0))
+        >>> layer(jnp.ones((2, 100, 64))).shape
+        (2, 100, 64)
     """
 
     def __init__(

@@ -41,6 +41,11 @@ def batched(
     Returns:
         A function whose results are a `MaskedBatch` where they have a ragged axis, and otherwise
         stacked arrays.
+
+    Example:
+        >>> batch = jax_attn.MaskedBatch.from_list([jnp.arange(2.0), jnp.arange(5.0)])
+        >>> jax_attn.batched(jnp.mean)(batch).tolist()
+        [0.5, 2.0]
     """
     if not callable(function):
         raise TypeError(f"batched takes a function of one example, got {type(function).__name__}.")

@@ -93,6 +93,11 @@ def neighborhood_attention(
 
     Returns:
         `[*batch, *tokens, heads, value_dim]` in `query`'s dtype, or `(out, lse)`.
+
+    Example:
+        >>> q = k = v = jnp.ones((8, 14, 14, 2, 32))  # [batch, height, width, heads, head_dim]
+        >>> jax_attn.neighborhood_attention(q, k, v, kernel_size=(7, 7)).shape
+        (8, 14, 14, 2, 32)
     """
     selection.check_name(backend)
     call = check_neighborhood(

@@ -56,6 +56,12 @@ def self_referential_attention(
 
     Returns:
         `y`, `[*batch, length, heads, output_dim]` in `x`'s dtype, or `(y, state)`.
+
+    Example:
+        >>> x, weights = jnp.ones((10, 2, 8)), jnp.ones((2, 8, 3 * 8 + 4))
+        >>> y, state = jax_attn.self_referential_attention(x, weights, return_state=True)
+        >>> y.shape, state.shape
+        ((10, 2, 8), (2, 8, 28))
     """
     selection.check_name(backend)
     call = check_self_referential(

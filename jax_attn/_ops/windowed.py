@@ -92,6 +92,12 @@ def windowed_attention(
 
     Returns:
         `[*batch, queries, heads, value_dim]` in `query`'s dtype, or `(out, lse)`.
+
+    Example:
+        >>> position = jnp.arange(5.0).reshape(5, 1, 1)  # [tokens, heads, head_dim]
+        >>> flat = jnp.zeros_like(position)  # equal scores give the mean of what is seen
+        >>> jax_attn.windowed_attention(flat, flat, position, window=1).ravel().round(1).tolist()
+        [0.5, 1.0, 2.0, 3.0, 3.5]
     """
     selection.check_name(backend)
     call = check_windowed(

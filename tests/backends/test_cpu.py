@@ -3,6 +3,8 @@
 import functools
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -95,3 +97,21 @@ print(len(results), len({np.asarray(result).tobytes() for result in results}))
 """
     run = functools.partial(subprocess.run, capture_output=True, text=True, timeout=300, check=True)
     assert run([sys.executable, "-c", script]).stdout.split() == ["100", "1"]
+
+
+def test_eight_python_threads_on_four_devices_agree_bit_for_bit():
+    programs = [
+        (case.program(getattr(jax_attn, case.operation), backend="cpu"), case.arguments)
+        for case in BUSY.values()
+    ]
+    start = threading.Barrier(8)
+
+    def work(thread):
+        device = jax.devices("cpu")[thread % 4]
+        start.wait()  # so that tracing and compiling race too
+        return [jax.device_get(f(*jax.device_put(arguments, device))) for f, arguments in programs]
+
+    with ThreadPoolExecutor(8) as pool:
+        first, *others = pool.map(work, range(8), timeout=300)
+    for other in others:
+        np.testing.assert_equal(other, first)

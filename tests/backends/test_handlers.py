@@ -1,9 +1,13 @@
 """The handlers check their own buffers and descriptors, and answer with an XLA error."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
 
+import jax_attn
+from tests.support import cases
 from tests.support.backends import NATIVE
 
 ABSENT = np.zeros(0, np.float32)
@@ -104,3 +108,67 @@ def test_the_recurrence_refuses_a_matrix_of_another_width():
         jax.block_until_ready(
             call(x, weights, ABSENT, ABSENT, ABSENT, rule=rule, head_axes=UNGROUPED)
         )
+
+
+def recorded_calls(case):
+    """The forward and the backward custom call of a case, with zeros for operands."""
+    calls, real = [], jax.ffi.ffi_call
+
+    def ffi_call(target, types):
+        def record(*operands, **attributes):
+            buffers = [np.zeros(x.shape, x.dtype) for x in (*operands, *types)]
+            calls.append((target, buffers, len(operands), attributes))
+            return real(target, types)(*operands, **attributes)
+
+        return record
+
+    jax.clear_caches()
+    with mock.patch.object(jax.ffi, "ffi_call", ffi_call):
+        case.program(getattr(jax_attn, case.operation), backend="cpu").lower(*case.arguments)
+    return calls
+
+
+def faulty_buffers(buffers):
+    for i, x in enumerate(buffers):
+        for wrong in (x[..., :-1], x.astype(np.int8)) if x.size else ():
+            yield [*buffers[:i], wrong, *buffers[i + 1 :]]
+
+
+def faulty_descriptors(attributes):
+    for name, descriptor in attributes.items():
+        yield {key: value for key, value in attributes.items() if key != name}
+        yield attributes | {name: np.float32(1)}
+        if isinstance(descriptor, dict):
+            (first, _), *others = descriptor.items()
+            yield attributes | {name: dict(others)}
+            yield attributes | {name: {first: np.int8(1), **dict(others)}}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        cases.windowed(
+            9,
+            2,
+            **dict.fromkeys(["token_mask", "segments", "global_mask", "additional_mask"], 0.5),
+            global_qkv=True,
+            additional=3,
+            dropout_rate=0.1,
+        ),
+        cases.self_referential(7, 5, state=True, token_mask=0.5, reset=0.5),
+    ],
+    ids=lambda case: case.operation,
+)
+def test_every_buffer_and_descriptor_of_every_handler_is_checked(case):
+    def run(target, buffers, count, attributes):
+        call = jax.ffi.ffi_call(target, buffers[count:])
+        jax.block_until_ready(call(*buffers[:count], **attributes))
+
+    forward, backward = recorded_calls(case)
+    for target, buffers, count, attributes in (forward, backward):
+        run(target, buffers, count, attributes)
+        faults = [(wrong, attributes) for wrong in faulty_buffers(buffers)]
+        faults += [(buffers, wrong) for wrong in faulty_descriptors(attributes)]
+        for wrong_buffers, wrong_attributes in faults:
+            with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="INVALID_ARGUMENT"):
+                run(target, wrong_buffers, count, wrong_attributes)

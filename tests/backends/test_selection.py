@@ -1,7 +1,10 @@
 """Which back end runs, and what is said when one cannot."""
 
 import functools
+import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jaxlib.version
@@ -9,7 +12,7 @@ import numpy as np
 import pytest
 
 import jax_attn
-from jax_attn._backends import extension, selection
+from jax_attn._backends import extension, fingerprint, installation, selection
 from tests import emulator
 from tests.support import accuracy, cases
 
@@ -39,12 +42,12 @@ FALLBACK_CASES = [
 
 def test_without_the_extension_none_warns_once_and_is_still_right(fresh):
     fresh.setitem(sys.modules, "jax_attn._cpu", None)
-    with pytest.warns(RuntimeWarning, match="'xla' back end.*did not load.*reinstall") as caught:
+    with pytest.warns(RuntimeWarning, match="'xla' back end.*source folder.*pip install") as caught:
         results = [accuracy.run(case, None) for case in FALLBACK_CASES]
     assert len(caught) == 1
     for case, result in zip(FALLBACK_CASES, results, strict=True):
         accuracy.assert_follows_rule(case, result)
-    with pytest.raises(ValueError, match=r"backend='cpu' cannot run.*did not load"):
+    with pytest.raises(ValueError, match=r"backend='cpu' cannot run.*CPU kernels are not in"):
         attend("cpu")(X)
 
 
@@ -53,6 +56,40 @@ def test_handlers_are_not_registered_with_an_older_jaxlib(fresh):
     fresh.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: pytest.fail("registered"))
     with pytest.raises(ValueError, match=r"0\.9\.12 is installed; upgrade jaxlib"):
         attend("cpu")(X)
+
+
+def test_a_module_built_from_other_sources_is_not_registered(fresh, tmp_path):
+    for folder in ("common", "cpu"):
+        shutil.copytree(fingerprint.ROOT / folder, tmp_path / folder)
+    fresh.setattr(fingerprint, "ROOT", tmp_path)
+    assert extension.load_cpu.__wrapped__().failure is None
+    with (tmp_path / "cpu" / "local" / "forward.h").open("a") as source:
+        source.write("\n")
+    fresh.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: pytest.fail("registered"))
+    with pytest.raises(ValueError, match=r"are stale.*reinstall"):
+        attend("cpu")(X)
+
+
+def test_a_module_is_compared_with_the_installers_record(tmp_path):
+    real = Path(extension.cpu().__file__)
+    (record,) = real.parents[1].glob("jax_attn-*.dist-info")
+    module = shutil.copytree(real.parent, tmp_path / "jax_attn") / real.name
+    shutil.copytree(record, tmp_path / record.name)
+    assert not installation.differs_from_record(module)
+    assert installation.differs_from_record(shutil.copy(module, module.with_name("_cpu.so")))
+    module.write_bytes(real.read_bytes()[:-1])
+    assert installation.differs_from_record(module)
+
+
+def test_importing_starts_no_back_end():
+    """JAX refuses this setting, like `jax.distributed.initialize`, once one has started."""
+    script = (
+        "import jax, jax_attn; jax.config.update('jax_num_cpu_devices', 3); print(jax.devices())"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert done.stdout.count("CpuDevice") == 3
 
 
 def lower(backend, platform, x=X):
@@ -85,7 +122,7 @@ def assert_falls_back(reason, x=X):
 
 def test_without_the_cuda_extension(fresh):
     fresh.setitem(sys.modules, "jax_attn._cuda", None)
-    assert_falls_back("did not load.*nvcc on PATH and JAX_ATTN_CUDA=on")
+    assert_falls_back("not installed; reinstall jax_attn with JAX_ATTN_CUDA=on")
 
 
 @pytest.mark.usefixtures("gpu_host")

@@ -35,3 +35,8 @@ def write(folder, name, weights=None, **changes):
 
 def assert_agrees(got, want):
     np.testing.assert_allclose(got, want, rtol=0, atol=1e-4, equal_nan=False, strict=True)
+
+
+def write_roberta(folder):
+    weights = {k: x for k, x in tensors("longformer").items() if "_global" not in k}
+    write(folder, "longformer", weights, model_type="roberta")

@@ -1,0 +1,130 @@
+"""`python -m jax_attn doctor`: describes the installation, and checks it on this machine.
+
+Each line is printed as soon as it is known, so that after a crash the last one says where.
+"""
+
+import collections
+import functools
+import platform
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import flax
+import jax
+import jaxlib.version
+import numpy as np
+
+import jax_attn
+from jax_attn._backends import extension, selection
+from jax_attn._cli.doctor.probes import FLOAT32, NARROW, TF32, Arithmetic, Probe, probes
+from jax_attn._cli.errors import CommandError
+
+Problems = Iterator[str]
+
+_say = functools.partial(print, flush=True)
+
+
+def _describe_versions() -> None:
+    _say(f"jax_attn {jax_attn.__version__} in {Path(jax_attn.__file__).parent}")
+    _say(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
+    modules = {"jax": jax, "jaxlib": jaxlib.version, "flax": flax, "numpy": np}
+    _say(", ".join(f"{name} {module.__version__}" for name, module in modules.items()))
+
+
+def _check_modules() -> Problems:
+    cpu, cuda = extension.load_cpu(), extension.load_cuda()
+    for loaded in (cpu, cuda):
+        if loaded.failure is not None and not extension.is_left_out(loaded.platform):
+            yield loaded.failure
+    sets = cpu.module and ", ".join(cpu.module.instruction_sets())
+    active = cpu.module and f"{cpu.module.active_instruction_set()} (this processor runs {sets})"
+    _say(f"CPU instruction set: {active or 'no kernels'}")
+    _say(f"CUDA architectures: {cuda.module.architectures if cuda.module else 'no kernels'}")
+
+
+def _has_nvidia_gpu() -> bool:
+    if shutil.which("nvidia-smi") is None:
+        return False
+    return b"GPU" in subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True).stdout
+
+
+def _devices(backend: str | None) -> list[Any]:
+    try:
+        return jax.local_devices(backend=backend)
+    except RuntimeError as error:
+        if backend is None:
+            raise CommandError(f"JAX itself cannot start: {error}") from None
+        return []
+
+
+def _compare(probe: Probe, backend: str, arithmetic: Arithmetic) -> Problems:
+    error = probe.error(backend, arithmetic)
+    agrees = error <= arithmetic.tolerance
+    verdict = "agrees with the reference" if agrees else "DIFFERS from the reference"
+    _say(f"    {arithmetic!s:9} {backend:5} {verdict} (error {error:.0e})")
+    if not agrees:
+        remedy = "try another version of jax" if backend == "xla" else "pass backend='xla'"
+        yield (
+            f"{probe.operation} on {backend!r} is wrong in {arithmetic}; {remedy}, and report "
+            "this output"
+        )
+
+
+def _check_operation(probe: Probe, native: str | None) -> Problems:
+    why = f"{native!r}, the fused kernel" if native else "'xla', for the reason above"
+    _say(f"  {probe.operation} gets {why}")
+    arithmetics = [FLOAT32, *([TF32] if native == "cuda" else []), *NARROW]
+    runs = [(native, each) for each in arithmetics] if native else []
+    for backend, arithmetic in [*runs, ("xla", FLOAT32)]:
+        try:
+            yield from _compare(probe, backend, arithmetic)
+        except jax.errors.JaxRuntimeError as error:
+            _say(f"    {arithmetic!s:9} {backend:5} FAILED")
+            yield f"{probe.operation} on {backend!r} failed ({error}); pass another backend"
+        except ValueError as error:
+            if "cannot run" not in str(error):
+                raise
+            _say(f"    {arithmetic!s:9} gets 'xla', since {error}")
+
+
+def _check_device(device: Any, native: str | None) -> Problems:
+    """`native` is the back end that such a device should get."""
+    if native is None:
+        _say("  There are fused kernels for CPUs and NVIDIA GPUs alone")
+    elif (reason := selection.obstacle(native, "float16", _platform_of(native))) is not None:
+        _say(f"  Its kernels cannot run: {reason}")
+        if not extension.is_left_out("cpu"):
+            yield reason
+        native = None
+    with jax.default_device(device):
+        for probe in probes():
+            yield from _check_operation(probe, native)
+
+
+def _platform_of(backend: str) -> str:
+    return (extension.load_cuda() if backend == "cuda" else extension.load_cpu()).platform
+
+
+def _check_devices() -> Problems:
+    devices = dict.fromkeys([*_devices(None), *_devices("cpu")])
+    gpus = _devices("cuda")
+    if not gpus and _has_nvidia_gpu():
+        _say("\nJAX does not use this machine's GPU. Its installation guide says how to add CUDA.")
+    kinds = collections.defaultdict(list)
+    for device in devices:
+        kinds[device.device_kind].append(device)
+    for kind, (first, *others) in kinds.items():
+        _say(f"\nDevice: {kind}" + (f", the first of {len(others) + 1}" if others else ""))
+        native = "cuda" if first in gpus else "cpu" if first.platform == "cpu" else None
+        yield from _check_device(first, native)
+
+
+def run() -> None:
+    _describe_versions()
+    problems = dict.fromkeys([*_check_modules(), *_check_devices()])
+    if problems:
+        raise CommandError("something is wrong" + "".join(f"\n- {each}" for each in problems))
+    _say("\nAll is well.")

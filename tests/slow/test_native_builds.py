@@ -1,0 +1,101 @@
+"""The CPU handlers under sanitizers, without AVX2, and on aarch64."""
+
+import dataclasses
+import functools
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given, note
+
+from tests import standalone
+from tests.backends.test_cpu import BUSY
+from tests.ops import test_neighborhood, test_windowed
+from tests.support import accuracy, cases, random_cases
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _detour():
+    with standalone.detour():
+        yield
+
+
+@functools.cache
+def programs(name):
+    if name == "x86_64":
+        return standalone.programs(name, standalone.require("qemu-x86_64"), "-cpu", "Nehalem")
+    if name == "aarch64":
+        return standalone.programs(name, standalone.require("qemu-aarch64"))
+    return standalone.programs(name)
+
+
+def check(case, *builds):
+    for program in (program for name in builds for program in programs(name)):
+        program.logs.clear()
+        with standalone.serving(program) as backend:
+            accuracy.check(case, backend)
+        assert program.logs == ["", ""] or case.cotangents[0].size == 0, program
+
+
+def test_each_processor_gets_its_own_instruction_set():
+    assert [program.instruction_set for program in programs("x86_64")] == ["baseline"]
+    assert [program.instruction_set for program in programs("aarch64")] == ["neon"]
+
+
+SWEEPS = {
+    "windowed": random_cases.windowed,
+    **{f"{n} axes": functools.partial(random_cases.neighborhood, n) for n in (1, 2, 3)},
+    "self_referential": random_cases.self_referential,
+}
+
+
+@pytest.mark.parametrize("sweep", SWEEPS)
+@given(random_cases.generators)
+def test_the_sweep(sweep, random):
+    case = SWEEPS[sweep](random)
+    for name in ("address", "x86_64", "aarch64"):
+        note(name)
+        check(case, name)
+
+
+EDGES = {
+    **{f"windowed, {name}": case for name, case in test_windowed.CASES.items()},
+    **{f"neighborhood, {name}": case for name, case in test_neighborhood.CASES.items()},
+    **test_windowed.HOST_CASES,
+    "infinite bias": test_windowed.INFINITE_BIAS,
+    "no steps": cases.self_referential(0, 5, state=True),
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_edges_under_address_and_undefined_behaviour_sanitizers(name):
+    check(EDGES[name], "address")
+
+
+@pytest.mark.parametrize("name", BUSY)
+def test_four_threads_do_not_race_and_agree_with_one(name):
+    results = []
+    for threads in (4, 1):
+        program = dataclasses.replace(programs("thread")[0], threads=threads, logs=[])
+        with standalone.serving(program) as backend:
+            results.append(accuracy.run(BUSY[name], backend))
+        assert program.logs == ["", ""]
+    np.testing.assert_equal(*results)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        cases.windowed(300, 3, batch=(1,), heads=1, bias=True, global_mask=0.02, additional=2),
+        cases.self_referential(5, 3, state=True),
+    ],
+    ids=lambda case: case.operation,
+)
+def test_any_allocation_may_fail(case):
+    program = dataclasses.replace(programs("address")[0], fails_allocations=True, logs=[])
+    with standalone.serving(program) as backend:
+        accuracy.check(case, backend)
+    forward, backward = (re.fullmatch(r"reported (\d+) .*\n", log) for log in program.logs)
+    assert min(int(forward[1]), int(backward[1])) > 20
