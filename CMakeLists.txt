@@ -51,6 +51,8 @@ function(stamp_module platform)
     OUTPUT_VARIABLE fingerprint OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   set_property(SOURCE module.cc PROPERTY COMPILE_DEFINITIONS
                JAX_ATTN_JAXLIB_VERSION="${JAXLIB_VERSION}" JAX_ATTN_FINGERPRINT="${fingerprint}")
+  # Bindings take long to optimise, and only run while a program is lowered.
+  set_property(SOURCE module.cc PROPERTY COMPILE_OPTIONS -O1)
 endfunction()
 
 add_subdirectory(common)

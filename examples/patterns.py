@@ -25,4 +25,4 @@ if __name__ == "__main__":
         plot.pattern(attention, ax=ax, **{"shape": len(FIRST), **options})
         ax.set(xticks=[], yticks=[])
         ax.set_title(title, size=10)
-    figure.savefig(sys.argv[1], dpi=90)
+    figure.savefig(sys.argv[1], dpi=90, bbox_inches="tight")

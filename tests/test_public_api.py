@@ -23,7 +23,7 @@ def signature(function):
         default = parameter.default
         if callable(default) and default is not parameter.empty:
             default = getattr(default, "__name__", "function")
-        if parameter.name not in ("self", "parent"):  # Linen adds `parent`, with a sentinel
+        if parameter.name not in ("self", "_cls", "parent"):  # Linen adds `parent`, with a sentinel
             parameters.append(parameter.replace(annotation=parameter.empty, default=default))
     return re.sub(r" at 0x\w+", "", str(inspect.Signature(parameters)))
 

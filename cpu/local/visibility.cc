@@ -33,7 +33,8 @@ void Visibility::assign(const LocalAttention& problem, const Block& block, const
 
 void Visibility::find_rows() {
   const LocalAttention& p = *problem_;
-  const auto& [run0, run1, run2] = panel_.keys;
+  const auto [run0, run1, run2] = panel_.keys;  // copies, which the stores below cannot alias
+  const int64_t kv_heads = p.kv_heads;
   const int64_t example = block_->example, kv_head = block_->head / p.heads_per_kv_head();
   const AxisFrame* frames = p.frames + example * kAxes;
   const bool additional = panel_.set == KeySet::kAdditional;
@@ -64,10 +65,8 @@ void Visibility::find_rows() {
                frames[2].key_origin;
       }
       int64_t* const rows = rows_.data() + index;
-      const int64_t count = run2.count, step = run2.step * p.kv_heads;
-      for (int64_t j2 = 0, row = (line + run2.first) * p.kv_heads + kv_head; j2 < count; ++j2) {
-        rows[j2] = row + j2 * step;
-      }
+      const int64_t count = run2.count;
+      for (int64_t j2 = 0; j2 < count; ++j2) rows[j2] = (line + run2[j2]) * kv_heads + kv_head;
       for (int64_t j2 = 0; has_traits && j2 < count; ++j2) {
         const int64_t token = line + run2[j2];
         if ((real && !real[token]) || (elsewhere && elsewhere[token])) rows[j2] = kHidden;
