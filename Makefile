@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 sources = $(shell find $(1) -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 NATIVE := $(call sources,common cpu cuda)
 BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard */CMakeLists.txt */*.cmake build_support/*.py)
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 extra = $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"])')
 
 .PHONY: demo test test-newest test-slow test-upstream notebooks lint format bench cuda-report gpu-check clean
@@ -22,7 +22,7 @@ test-newest:
 
 # Sanitizers, other processors, installations and huge arrays. .ci/slow installs their tools.
 test-slow: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m slow tests/slow $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m slow $(ARGS)
 
 # Compares the models with transformers' own, on real weights that it downloads.
 test-upstream: $(VENV)/.upstream

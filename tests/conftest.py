@@ -11,7 +11,7 @@ pytest.register_assert_rewrite("tests.support.accuracy")
 collect_ignore_glob = [] if ON_GPU else ["cuda/test_*on_a_gpu.py"]
 
 # Most of the suite's time goes to tracing and lowering. These two take a tenth off it.
-gc.set_threshold(50_000, 20, 20)
+gc.set_threshold(200_000, 20, 20)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 
 # Shrinking would compile a program for every attempt.
@@ -70,3 +70,4 @@ def pytest_collection_modifyitems(items):
         return places.setdefault((item.path, item.originalname, others), len(places))
 
     items.sort(key=place)
+    gc.freeze()  # the modules and the cases last to the end, so collections need not visit them

@@ -4,6 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tests.support import checkpoints, notebooks
+from tests.support.compiling import QUICK_FLAGS
 
 REDUCED = {
     "1_patterns": {},
@@ -37,7 +38,7 @@ def test_every_notebook_is_listed():
 @pytest.mark.parametrize("name", REDUCED)
 def test_a_notebook_runs_and_is_stored_with_its_outputs(name, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    monkeypatch.setenv("XLA_FLAGS", QUICK_FLAGS)
     path = notebooks.FOLDER / f"{name}.ipynb"
     model = {"MODEL": tiny_roberta(tmp_path)} if name == "2_long_document" else {}
     stored, fresh = notebooks.read(path), notebooks.execute(path, **REDUCED[name], **model)

@@ -11,6 +11,8 @@ import pytest
 
 from tests.cuda import toolkit
 
+OTHER_CHIPS = [75, *(pytest.param(chip, marks=pytest.mark.slow) for chip in (80, 120))]
+
 
 def spilling(kernels):
     return {name: usage for name, usage in kernels.items() if usage["STACK"] or usage["LOCAL"]}
@@ -24,7 +26,7 @@ def test_nothing_spills_on_sm_90():
     assert spilling(kernels) == {}
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 120])
+@pytest.mark.parametrize("architecture", OTHER_CHIPS)
 def test_the_most_demanding_kernels_spill_nowhere_else(architecture, tmp_path):
     toolkit.compile_cubin(
         Path(__file__).with_name("demanding.cuh"), architecture, tmp_path / "cubin"
@@ -34,7 +36,7 @@ def test_the_most_demanding_kernels_spill_nowhere_else(architecture, tmp_path):
     assert spilling(kernels) == {}
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 120])
+@pytest.mark.parametrize("architecture", OTHER_CHIPS)
 def test_the_recurrence_compiles_for_other_chips(architecture, tmp_path):
     source = toolkit.ROOT / "cuda" / "self_referential" / "backward.cu"
     toolkit.compile_cubin(source, architecture, tmp_path / "cubin")

@@ -8,13 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.support.compiling import QUICK_FLAGS
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_on_a_globe.py"
 
 
 def train(processes):
     done = subprocess.run(
         [sys.executable, EXAMPLE, "--steps=12", f"--processes={processes}"],
-        env={**os.environ, "JAX_PLATFORMS": "cpu"},
+        env={**os.environ, "JAX_PLATFORMS": "cpu", "XLA_FLAGS": QUICK_FLAGS},
         capture_output=True,
         text=True,
         timeout=300,

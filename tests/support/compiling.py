@@ -14,11 +14,12 @@ _OPTIONS = {
 if jaxlib.version.__version__.startswith("0.10."):  # newer XLAs have no such choice
     _OPTIONS["xla_cpu_use_fusion_emitters"] = (False, True)
 
+QUICK_FLAGS = " ".join(f"--{name}={str(quick).lower()}" for name, (quick, _) in _OPTIONS.items())
+
 
 def compile_quickly():
     """Starts XLA. It reads its flags once, so the programs that tests start keep the defaults."""
-    flags = [f"--{name}={str(quick).lower()}" for name, (quick, _) in _OPTIONS.items()]
-    with mock.patch.dict(os.environ, XLA_FLAGS=" ".join([*flags, os.environ.get("XLA_FLAGS", "")])):
+    with mock.patch.dict(os.environ, XLA_FLAGS=f"{QUICK_FLAGS} {os.environ.get('XLA_FLAGS', '')}"):
         jax.jit(lambda: 0).lower().compile()
 
 
