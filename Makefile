@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 sources = $(shell find $(1) -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 NATIVE := $(call sources,common cpu cuda)
 BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard */CMakeLists.txt */*.cmake build_support/*.py)
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 extra = $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"])')
 
 .PHONY: demo test test-newest test-slow test-upstream notebooks lint format bench cuda-report gpu-check clean

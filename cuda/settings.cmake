@@ -23,7 +23,10 @@ endmacro()
 if(NOT "$ENV{CUDACXX}" STREQUAL "")
   find_program(nvcc "$ENV{CUDACXX}" NO_CACHE)
 else()
-  find_program(nvcc nvcc NO_CACHE HINTS "$ENV{CUDA_HOME}/bin"
+  if(NOT "$ENV{CUDA_HOME}" STREQUAL "")
+    set(home "$ENV{CUDA_HOME}/bin")
+  endif()
+  find_program(nvcc nvcc NO_CACHE HINTS ${home}
                PATHS /usr/local/cuda/bin "${Python_SITELIB}/nvidia/cu13/bin")
 endif()
 if(NOT nvcc)

@@ -1,5 +1,8 @@
 """Windowed, neighborhood and self-referential attention for JAX."""
 
+from jax_attn import _flax  # noqa: F401
+
+# isort: split
 from jax_attn import linen, masked, models, plot, reference
 from jax_attn._export import export_checks
 from jax_attn._layers.neighborhood import NeighborhoodAttention

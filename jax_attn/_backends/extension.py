@@ -76,7 +76,9 @@ def _import(platform: str) -> ModuleType:
         raise _UnusableError(f"in {spec.origin} are damaged or from another version; {rebuild}")
     stamp = getattr(module, "fingerprint", None)
     if stamp is None or (fingerprint.has_sources() and stamp != fingerprint.fingerprint(platform)):
-        raise _UnusableError(f"are stale, since their sources have changed; {rebuild}")
+        raise _UnusableError(
+            "are stale, since their sources have changed; run pip install -e . again"
+        )
     # Registering a handler that is too new would break JAX itself, not just these kernels.
     built, installed = module.jaxlib_version, jaxlib.version.__version__
     if _release(built) > _release(installed):

@@ -10,7 +10,7 @@ from jax import Array
 
 from jax_attn._backends import Backend, selection
 from jax_attn._backends.sharding import dot_like_input
-from jax_attn._layers.inputs import head_width, without_padding
+from jax_attn._layers.inputs import check_rngs, head_width, without_padding
 from jax_attn._layers.masked import data_of, sequence_mask
 from jax_attn._layers.positions import QkTransform, apply_transform, check_transform
 from jax_attn._ops import checks
@@ -165,7 +165,7 @@ class NnxAttention(AttentionMixin, nnx.Module):
             "dtype": dtype,
             "param_dtype": param_dtype,
             "kernel_init": kernel_init,
-            "rngs": rngs,
+            "rngs": check_rngs(rngs),
         }
         for name, shape in shapes.items():
             setattr(self, name, nnx.LinearGeneral(in_features, shape, **options))
@@ -194,11 +194,12 @@ class NnxAttention(AttentionMixin, nnx.Module):
     ) -> Parameters:
         dropout_rng = None
         if self._drops(deterministic):
-            stream = rngs.dropout if isinstance(rngs, nnx.Rngs) else rngs
-            stream = self.rngs if stream is None else stream
+            stream = self.rngs if rngs is None else rngs
             if stream is None:
                 raise ValueError("a layer built without dropout needs rngs in the call to use it.")
-            dropout_rng = stream()
+            dropout_rng = (
+                stream() if isinstance(stream, nnx.RngStream) else check_rngs(stream).dropout()
+            )
         names = [*self._projection_shapes(self.in_features), "out"]
         return Parameters(
             {name: getattr(self, name) for name in names},

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 
 from jax_attn._layers.masked import data_of
@@ -37,3 +38,9 @@ def check_sequence(x: Any, in_features: int) -> Array:
 def without_padding(x: Array, real: Array | None) -> Array:
     """A NaN in the padding would otherwise reach a projection's gradient."""
     return x if real is None else jnp.where(real[..., None], x, 0)
+
+
+def check_rngs(rngs: object) -> nnx.Rngs:
+    if not isinstance(rngs, nnx.Rngs):
+        raise TypeError(f"rngs must be such as nnx.Rngs(0), got {type(rngs).__name__}.")
+    return rngs

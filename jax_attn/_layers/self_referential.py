@@ -14,7 +14,7 @@ from jax_attn._backends import Backend, selection
 from jax_attn._backends.operands import RATES
 from jax_attn._backends.sharding import dot_like_input
 from jax_attn._layers.attention import DEFAULT_KERNEL_INIT
-from jax_attn._layers.inputs import check_sequence, head_width, without_padding
+from jax_attn._layers.inputs import check_rngs, check_sequence, head_width, without_padding
 from jax_attn._layers.masked import data_of, like, sequence_mask
 from jax_attn._masked.batch import MaskedBatch
 from jax_attn._ops import checks
@@ -111,7 +111,7 @@ class SelfReferentialAttention(SelfReferentialMixin, nnx.Module):
         self.dtype = dtype
         self.param_dtype = param_dtype
         self.backend = backend
-        self.weights = nnx.Param(self._initial_weights(rngs.params(), in_features))
+        self.weights = nnx.Param(self._initial_weights(check_rngs(rngs).params(), in_features))
         self.out = nnx.LinearGeneral(
             self.weights.shape[:2],
             in_features,

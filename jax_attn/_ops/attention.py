@@ -128,7 +128,10 @@ def check_scoring(scale: Any, softcap: Any, dropout_rate: Any, head_dim: int) ->
     if softcap is not None:
         softcap = checks.number("softcap", softcap)
         if softcap < np.finfo(np.float32).tiny:
-            raise ValueError(f"softcap must be positive, or None for no cap; got {softcap}.")
+            raise ValueError(
+                f"softcap must be positive, or None for no cap; got {softcap}, which is not "
+                "above 0 in float32."
+            )
     dropout_rate = checks.number("dropout_rate", dropout_rate)
     if not 0 <= dropout_rate < 1:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {dropout_rate}.")

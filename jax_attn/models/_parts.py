@@ -14,6 +14,7 @@ from jax import Array
 
 from jax_attn._backends import Backend
 from jax_attn._layers.attention import DEFAULT_KERNEL_INIT
+from jax_attn._layers.inputs import check_rngs
 from jax_attn._ops import checks
 
 
@@ -73,6 +74,7 @@ class Parts:
         if self.dtype is not None:
             _check_dtype("dtype", self.dtype)
         _check_dtype("param_dtype", self.param_dtype)
+        check_rngs(self.rngs)
 
     @property
     def _options(self) -> dict[str, Any]:

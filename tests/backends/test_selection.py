@@ -66,7 +66,7 @@ def test_a_module_built_from_other_sources_is_not_registered(fresh, tmp_path):
     with (tmp_path / "cpu" / "local" / "forward.h").open("a") as source:
         source.write("\n")
     fresh.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: pytest.fail("registered"))
-    with pytest.raises(ValueError, match=r"are stale.*reinstall"):
+    with pytest.raises(ValueError, match=r"are stale.*pip install -e"):
         attend("cpu")(X)
 
 
@@ -90,6 +90,13 @@ def test_importing_starts_no_back_end():
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert done.stdout.count("CpuDevice") == 3
+
+
+def test_a_flax_that_needs_another_jax_is_named(tmp_path):
+    (tmp_path / "flax.py").write_text("from jax import what_jax_has_removed")
+    script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import jax_attn"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert f"does not import on jax {jax.__version__}" in done.stderr
 
 
 def lower(backend, platform, x=X):

@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import pytest
@@ -66,3 +69,11 @@ def test_on_a_cuda_device(capsys, monkeypatch, chip, lines, problem):
     assert [problem in each for each in problems] == ([True] if problem else [])
     out = capsys.readouterr().out
     assert all(re.search(line, out) for line in lines), out
+
+
+def test_a_platform_that_jax_lacks():
+    command, variables = [sys.executable, "-m", "jax_attn", "doctor"], {"JAX_PLATFORMS": "cuda"}
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "Unset JAX_PLATFORMS" in done.stderr
+    assert "Traceback" not in done.stderr

@@ -93,6 +93,7 @@ def configure(tmp_path):
         (script := tmp_path / "script.cmake").write_text(f"""
             cmake_minimum_required(VERSION 3.21)
             set(PROJECT_SOURCE_DIR "{toolkit.ROOT}")
+            set(CMAKE_FIND_ROOT_PATH "{tmp_path}")  # so that a test can stand in for /bin
             set(CMAKE_CXX_COMPILER "{shutil.which("g++")}")
             include("{toolkit.ROOT}/cuda/settings.cmake")
             message("builds: ${{BUILDS_CUDA}} ${{CMAKE_CUDA_ARCHITECTURES}}")""")
@@ -126,6 +127,14 @@ def configure(tmp_path):
 )
 def test_what_is_built(configure, settings, outcome):
     assert configure(**settings) == (0, f"builds: {outcome}")
+
+
+def test_the_nvcc_on_path_comes_before_the_systems(configure, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "nvcc").symlink_to(shutil.which("true"))
+    path = os.pathsep.join([str(toolkit.find("nvcc").parent), "/usr/bin"])
+    status, output = configure(CUDACXX="", PATH=path, JAX_ATTN_CUDA_ARCHS="80")
+    assert (status, output) == (0, "builds: TRUE 80-real;80-virtual")
 
 
 @pytest.mark.parametrize(

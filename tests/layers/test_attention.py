@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+import jax_attn
 from jax_attn import NeighborhoodAttention, WindowedAttention, reference
 from tests.support.layers import assert_close, normal, randomize
 
@@ -211,3 +212,20 @@ def test_the_other_channel_order_is_recognised(channels_first, shape, message):
     )
     with pytest.raises(ValueError, match=message):
         layer(normal(*shape))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda rngs: jax_attn.WindowedAttention(2, 8, window=1, rngs=rngs),
+        lambda rngs: jax_attn.SelfReferentialAttention(2, 8, rngs=rngs),
+        lambda rngs: jax_attn.models.NAT(jax_attn.models.NATConfig(), rngs=rngs),
+        lambda rngs: jax_attn.WindowedAttention(2, 8, window=1, dropout_rate=0.5, rngs=nnx.Rngs(0))(
+            np.ones((3, 8), np.float32), deterministic=False, rngs=rngs
+        ),
+    ],
+)
+def test_a_seed_or_key_in_place_of_rngs(use):
+    for rngs in (0, jax.random.key(0)):
+        with pytest.raises(TypeError, match=r"rngs must be such as nnx.Rngs\(0\)"):
+            use(rngs)

@@ -83,7 +83,8 @@ def sources(clone, tmp_path_factory):
     command = [sys.executable, "-m", "build", "--outdir", folder, clone]
     subprocess.run(command, env={**os.environ, "JAX_ATTN_CUDA": "off"}, check=True)
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
-    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{clone.as_uri()}"}
+    # Beside a name, older pips take no URL without a host.
+    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+file://localhost{clone}"}
 
 
 @pytest.fixture(scope="module")

@@ -44,6 +44,15 @@ def test_each_processor_gets_its_own_instruction_set():
     assert [program.instruction_set for program in programs("aarch64")] == ["neon"]
 
 
+@pytest.mark.parametrize(
+    ("name", "hooks"),
+    [("address", [b"__asan_report_load", b"__ubsan_handle_"]), ("thread", [b"__tsan_write"])],
+)
+def test_the_kernels_are_instrumented(name, hooks):
+    (library,) = standalone.build(name).parent.rglob("libkernels_baseline.a")
+    assert all(hook in library.read_bytes() for hook in hooks)
+
+
 SWEEPS = {
     "windowed": random_cases.windowed,
     **{f"{n} axes": functools.partial(random_cases.neighborhood, n) for n in (1, 2, 3)},

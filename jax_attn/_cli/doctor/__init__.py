@@ -54,9 +54,12 @@ def _has_nvidia_gpu() -> bool:
 def _devices(backend: str | None) -> list[Any]:
     try:
         return jax.local_devices(backend=backend)
-    except RuntimeError as error:
+    except (RuntimeError, AssertionError) as error:  # the second, where no platform is left
         if backend is None:
-            raise CommandError(f"JAX itself cannot start: {error}") from None
+            raise CommandError(
+                f"JAX itself cannot start ({error!r}). Unset JAX_PLATFORMS, or install JAX for "
+                "the platform that it names."
+            ) from None
         return []
 
 
