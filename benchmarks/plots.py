@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from benchmarks import workloads
 from jax_attn._cli.bench import timing
 
-HEADS, DIM, ROUNDS = 1, 64, 2
+HEADS, DIM, ROUNDS = 1, 64, 5
 LENGTHS, WINDOW = [1024 * 4**i for i in range(5)], 256
 WINDOWS, LENGTH = [16, 64, 256, 1024], 4096
 DENSE, LONGEST_DENSE = "jax.nn.dot_product_attention", 4096
