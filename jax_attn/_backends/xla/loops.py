@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-# Scores that one step of a loop holds at the least, so that the loop's overhead is small.
-_SMALLEST_STEP = 2**18
+# Scores of one example. So many need no loop, and a loop's step holds at least so many: enough to
+# outweigh its overhead, and few enough for a batch of them to stay cached.
+_LARGEST_WITHOUT_LOOP = 2**18
+_SMALLEST_STEP = 2**16
 
 
 def ceil_div(a: Any, b: Any) -> Any:
@@ -60,7 +62,7 @@ def map_chunks(
     """
     length = len(jax.tree.leaves(items)[0])
     steps = ceil_div(length, ceil_div(max(_SMALLEST_STEP, shared // 4), scores_per_item))
-    if steps == 1:
+    if steps == 1 or length * scores_per_item <= _LARGEST_WITHOUT_LOOP:
         return function(items)
     return join(
         jax.lax.map(jax.checkpoint(function, prevent_cse=False), split(items, steps)), length
