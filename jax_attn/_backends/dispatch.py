@@ -30,7 +30,12 @@ def _over_batch(inputs: Any, data: Any) -> Any:
 
 def _sum_like(gradient: Array, x: Array) -> Array:
     shared = [axis for axis, size in enumerate(x.shape) if size != gradient.shape[axis]]
-    return gradient.sum(shared, keepdims=True) if shared else gradient
+    if not shared:
+        return gradient
+    # On a CPU, jax 0.10 takes 20 times as long for a sum over leading axes as for this product.
+    ones = jnp.ones([gradient.shape[axis] for axis in shared], gradient.dtype)
+    axes = (list(range(len(shared))), shared)
+    return jnp.tensordot(ones, gradient, axes, precision="highest").reshape(x.shape)
 
 
 class Kernel:
