@@ -17,9 +17,8 @@ LocalForward read_local_forward(const CallBuffers& source, const AxisRules& rule
                                 const ScoreRule& score);
 
 // Operands: the forward's, its results and their cotangents. Results: the gradients.
-template <class Gradient>
-LocalBackward<Gradient> read_local_backward(const CallBuffers& source, const AxisRules& rules,
-                                            const ScoreRule& score);
+LocalBackward read_local_backward(const CallBuffers& source, const AxisRules& rules,
+                                  const ScoreRule& score);
 
 // For both, operands and results follow the order of the struct's pointers.
 SelfReferentialForward read_self_referential_forward(const CallBuffers& source,

@@ -27,6 +27,7 @@ struct LocalArrays {
 };
 
 using LocalInputs = LocalArrays<const void, const float>;
+using LocalGradients = LocalArrays<void, float>;
 
 struct LocalAttention {
   AxisRule rules[kAxes];
@@ -65,13 +66,10 @@ struct LocalForward {
   LocalResults<void, float> results;
 };
 
-// `Gradient` is float for a kernel that sums into its results, and void for one that writes them
-// once, in the activations' type.
-template <class Gradient>
 struct LocalBackward {
   LocalAttention problem;
   LocalResults<const void, const float> results, cotangents;
-  LocalArrays<Gradient, float> gradients;
+  LocalGradients gradients;
 };
 
 }  // namespace jax_attn

@@ -1,20 +1,43 @@
 #include <cmath>
 #include <initializer_list>
-#include <type_traits>
 
 #include "common/calls.h"
 
 namespace jax_attn {
 namespace {
 
-constexpr size_t kRank = kAxes + 2;
 constexpr size_t kDifferentiable = 9, kOperands = kDifferentiable + 7, kResults = 2;
 
-Shape grid(const int64_t (&tokens)[kAxes], std::initializer_list<int64_t> rest = {}) {
-  Shape shape(tokens, tokens + kAxes);
-  shape.insert(shape.end(), rest);
-  return shape;
+// A query has that many more axes than the frames. Anything else is refused later, by its shape.
+int count_token_axes(const ffi::RemainingArgs& operands) {
+  const auto query = operands.get<ffi::AnyBuffer>(0);
+  const auto frames = operands.get<ffi::AnyBuffer>(kDifferentiable);
+  if (!query.has_value() || !frames.has_value()) return kAxes;
+  const int more = int(query->dimensions().size()) - int(frames->dimensions().size());
+  return more >= 1 && more <= kAxes ? more : kAxes;
 }
+
+// A call may leave out the grid's first axes, which then have length 1.
+struct GridBuffers : Buffers {
+  GridBuffers(const CallBuffers& source, size_t operand_count, size_t result_count)
+      : Buffers(source, operand_count, result_count, count_token_axes(source.operands) + 2),
+        missing(kAxes - count_token_axes(source.operands)) {}
+
+  // With all three axes, and then heads and their size.
+  Shape peek_vectors(const char* name, size_t ahead = 0) const {
+    Shape shape = peek(name, kAxes - missing + 2, ahead);
+    shape.insert(shape.begin(), missing, 1);
+    return shape;
+  }
+
+  Shape grid(const int64_t (&tokens)[kAxes], std::initializer_list<int64_t> rest = {}) const {
+    Shape shape(tokens + missing, tokens + kAxes);
+    shape.insert(shape.end(), rest);
+    return shape;
+  }
+
+  const size_t missing;
+};
 
 void check(const AxisRule& rule) {
   require(rule.before >= 0 && rule.after >= 0, "a window's reach must not be negative");
@@ -29,8 +52,8 @@ void check(const ScoreRule& score) {
 }
 
 // Every extent but those of optional arrays.
-void read_extents(const Buffers& buffers, LocalAttention& p) {
-  const Shape query = buffers.peek("query", kRank), value = buffers.peek("value", kRank, 2);
+void read_extents(const GridBuffers& buffers, LocalAttention& p) {
+  const Shape query = buffers.peek_vectors("query"), value = buffers.peek_vectors("value", 2);
   p.element = buffers.element();
   p.examples = buffers.examples();
   for (int a = 0; a < kAxes; ++a) {
@@ -47,16 +70,16 @@ void read_extents(const Buffers& buffers, LocalAttention& p) {
   require(p.head_dim > 0 && p.value_dim > 0, "head_dim must be positive");
 }
 
-LocalAttention read_problem(Buffers& buffers, const AxisRules& rules, const ScoreRule& score) {
+LocalAttention read_problem(GridBuffers& buffers, const AxisRules& rules, const ScoreRule& score) {
   LocalAttention p{};
   for (int a = 0; a < kAxes; ++a) check(p.rules[a] = rules[a]);
   check(p.score = score);
   read_extents(buffers, p);
 
   const ffi::DataType type = buffers.activation_type();
-  const Shape query = grid(p.queries, {p.heads, p.head_dim});
-  const Shape key = grid(p.keys, {p.kv_heads, p.head_dim});
-  const Shape value = grid(p.keys, {p.kv_heads, p.value_dim});
+  const Shape query = buffers.grid(p.queries, {p.heads, p.head_dim});
+  const Shape key = buffers.grid(p.keys, {p.kv_heads, p.head_dim});
+  const Shape value = buffers.grid(p.keys, {p.kv_heads, p.value_dim});
   LocalInputs& in = p.inputs;
   in.query = buffers.take<void>("query", type, query);
   in.key = buffers.take<void>("key", type, key);
@@ -84,9 +107,9 @@ LocalAttention read_problem(Buffers& buffers, const AxisRules& rules, const Scor
 
   static_assert(sizeof(AxisFrame) == 4 * sizeof(int32_t));
   p.frames = buffers.take<AxisFrame>("frames", ffi::S32, {kAxes, 4});
-  p.token_mask = buffers.take_optional<uint8_t>("token_mask", ffi::PRED, grid(p.keys));
-  p.segment_ids = buffers.take_optional<int32_t>("segment_ids", ffi::S32, grid(p.keys));
-  p.global_mask = buffers.take_optional<uint8_t>("global_mask", ffi::PRED, grid(p.keys));
+  p.token_mask = buffers.take_optional<uint8_t>("token_mask", ffi::PRED, buffers.grid(p.keys));
+  p.segment_ids = buffers.take_optional<int32_t>("segment_ids", ffi::S32, buffers.grid(p.keys));
+  p.global_mask = buffers.take_optional<uint8_t>("global_mask", ffi::PRED, buffers.grid(p.keys));
   require(!p.global_mask ||
               (p.keys[0] == 1 && p.keys[1] == 1 && p.queries[0] == 1 && p.queries[1] == 1),
           "global tokens need a grid whose first two axes have length 1");
@@ -97,27 +120,26 @@ LocalAttention read_problem(Buffers& buffers, const AxisRules& rules, const Scor
 }
 
 template <class Activation, class Statistic>
-void read_results(Buffers& buffers, const LocalAttention& p, const char* out, const char* lse,
+void read_results(GridBuffers& buffers, const LocalAttention& p, const char* out, const char* lse,
                   LocalResults<Activation, Statistic>& results) {
-  results.out =
-      buffers.take<void>(out, buffers.activation_type(), grid(p.queries, {p.heads, p.value_dim}));
-  results.lse = buffers.take<float>(lse, ffi::F32, grid(p.queries, {p.heads}));
+  results.out = buffers.take<void>(out, buffers.activation_type(),
+                                   buffers.grid(p.queries, {p.heads, p.value_dim}));
+  results.lse = buffers.take<float>(lse, ffi::F32, buffers.grid(p.queries, {p.heads}));
 }
 
-template <class Gradient>
-LocalArrays<Gradient, float> read_gradients(Buffers& buffers, const LocalAttention& p) {
-  const ffi::DataType type = std::is_void_v<Gradient> ? buffers.activation_type() : ffi::F32;
-  const Shape query = grid(p.queries, {p.heads, p.head_dim});
-  const Shape key = grid(p.keys, {p.kv_heads, p.head_dim});
-  const Shape value = grid(p.keys, {p.kv_heads, p.value_dim});
+LocalGradients read_gradients(GridBuffers& buffers, const LocalAttention& p) {
+  const ffi::DataType type = buffers.activation_type();
+  const Shape query = buffers.grid(p.queries, {p.heads, p.head_dim});
+  const Shape key = buffers.grid(p.keys, {p.kv_heads, p.head_dim});
+  const Shape value = buffers.grid(p.keys, {p.kv_heads, p.value_dim});
   const auto gradient_of = [&](const void* input, const char* name, const Shape& shape) {
-    return buffers.take_if<Gradient>(input, name, type, shape);
+    return buffers.take_if<void>(input, name, type, shape);
   };
   const LocalInputs& in = p.inputs;
   return {
-      buffers.take<Gradient>("query's gradient", type, query),
-      buffers.take<Gradient>("key's gradient", type, key),
-      buffers.take<Gradient>("value's gradient", type, value),
+      buffers.take<void>("query's gradient", type, query),
+      buffers.take<void>("key's gradient", type, key),
+      buffers.take<void>("value's gradient", type, value),
       gradient_of(in.global_query, "global_query's gradient", query),
       gradient_of(in.global_key, "global_key's gradient", key),
       gradient_of(in.global_value, "global_value's gradient", value),
@@ -134,28 +156,22 @@ LocalArrays<Gradient, float> read_gradients(Buffers& buffers, const LocalAttenti
 
 LocalForward read_local_forward(const CallBuffers& source, const AxisRules& rules,
                                 const ScoreRule& score) {
-  Buffers buffers(source, kOperands, kResults, kRank);
+  GridBuffers buffers(source, kOperands, kResults);
   LocalForward call{};
   call.problem = read_problem(buffers, rules, score);
   read_results(buffers, call.problem, "out", "lse", call.results);
   return call;
 }
 
-template <class Gradient>
-LocalBackward<Gradient> read_local_backward(const CallBuffers& source, const AxisRules& rules,
-                                            const ScoreRule& score) {
-  Buffers buffers(source, kOperands + 2 * kResults, kDifferentiable, kRank);
-  LocalBackward<Gradient> call{};
+LocalBackward read_local_backward(const CallBuffers& source, const AxisRules& rules,
+                                  const ScoreRule& score) {
+  GridBuffers buffers(source, kOperands + 2 * kResults, kDifferentiable);
+  LocalBackward call{};
   call.problem = read_problem(buffers, rules, score);
   read_results(buffers, call.problem, "out", "lse", call.results);
   read_results(buffers, call.problem, "out's cotangent", "lse's cotangent", call.cotangents);
-  call.gradients = read_gradients<Gradient>(buffers, call.problem);
+  call.gradients = read_gradients(buffers, call.problem);
   return call;
 }
-
-template LocalBackward<float> read_local_backward(const CallBuffers&, const AxisRules&,
-                                                  const ScoreRule&);
-template LocalBackward<void> read_local_backward(const CallBuffers&, const AxisRules&,
-                                                 const ScoreRule&);
 
 }  // namespace jax_attn

@@ -66,8 +66,7 @@ auto bind_self_referential() { return bind_buffers().Attr<RecurrenceRule>("rule"
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_local_forward,
                               (local<read_local_forward, &Kernels::local_forward>), bind_local());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_local_backward,
-                              (local<read_local_backward<float>, &Kernels::local_backward>),
-                              bind_local());
+                              (local<read_local_backward, &Kernels::local_backward>), bind_local());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_attn_self_referential_forward,
     (self_referential<read_self_referential_forward, &Kernels::self_referential_forward>),

@@ -13,7 +13,7 @@ namespace jax_attn::cpu {
 struct Kernels {
   const char* instruction_set;
   void (*local_forward)(const LocalForward&, const Workers&);
-  void (*local_backward)(const LocalBackward<float>&, const Workers&);
+  void (*local_backward)(const LocalBackward&, const Workers&);
   void (*self_referential_forward)(const SelfReferentialForward&, const Workers&);
   void (*self_referential_backward)(const SelfReferentialBackward&, const Workers&);
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <cstring>
 #include <exception>
 #include <memory>
 #include <mutex>
@@ -97,23 +98,23 @@ void Workers::run(int64_t items, const std::function<void(Queue&)>& drain) const
 }
 
 void Workers::clear(const std::vector<Region>& regions) const {
-  constexpr int64_t kPiece = 1 << 18;
+  constexpr int64_t kPiece = 1 << 20;
   std::vector<Region> pieces;
   int64_t total = 0;
   for (const Region& region : regions) {
-    for (int64_t at = 0; region.data && at < region.size; at += kPiece) {
-      pieces.push_back({region.data + at, std::min(kPiece, region.size - at)});
-      total += pieces.back().size;
+    for (int64_t at = 0; region.data && at < region.bytes; at += kPiece) {
+      pieces.push_back({static_cast<char*>(region.data) + at, std::min(kPiece, region.bytes - at)});
+      total += pieces.back().bytes;
     }
   }
   const Workers workers(std::min(threads_, 1 + total / kPiece), schedule_);
   workers.run(pieces.size(), [&](Queue& queue) {
-    for (int64_t i; queue.pop(i);) std::fill_n(pieces[i].data, pieces[i].size, 0.0f);
+    for (int64_t i; queue.pop(i);) std::memset(pieces[i].data, 0, pieces[i].bytes);
   });
 }
 
 bool Turns::wait(int64_t item, const Queue& queue) const {
-  for (int64_t earlier = item - chains_; earlier >= 0; earlier -= chains_) {
+  for (int64_t earlier = item - tracks_; earlier >= 0; earlier -= tracks_) {
     State state;
     while ((state = states_[earlier].load(std::memory_order_acquire)) == kPending) {
       if (queue.cancelled()) return false;

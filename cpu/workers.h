@@ -1,6 +1,7 @@
 // Shares work items among threads.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -30,7 +31,10 @@ class Workers {
  public:
   using Schedule = std::function<void(std::function<void()>)>;
 
-  Workers(int64_t threads, Schedule schedule) : threads_(threads), schedule_(std::move(schedule)) {}
+  Workers(int64_t threads, Schedule schedule)
+      : threads_(std::max<int64_t>(threads, 1)), schedule_(std::move(schedule)) {}
+
+  int64_t threads() const { return threads_; }
 
   // Calls `drain` on this thread and on each helper that starts in time, and rethrows the first
   // exception. The caller may itself be a thread of a busy pool, so it never waits for a helper
@@ -38,8 +42,8 @@ class Workers {
   void run(int64_t items, const std::function<void(Queue&)>& drain) const;
 
   struct Region {
-    float* data;
-    int64_t size;
+    void* data;
+    int64_t bytes;
   };
   // Fills the regions that are not null with zeros.
   void clear(const std::vector<Region>& regions) const;
@@ -50,14 +54,14 @@ class Workers {
 };
 
 // Makes items add to shared sums in the queue's order, whichever threads run them, so that the
-// sums repeat bit for bit. Item i belongs to chain i % chains, and chains share nothing.
+// sums repeat bit for bit. Item i belongs to track i % tracks, and tracks share nothing.
 //
 // Waiting cannot deadlock: every earlier item is already in the hands of a running thread.
 class Turns {
  public:
-  Turns(int64_t items, int64_t chains) : chains_(chains), states_(items) {}
+  Turns(int64_t items, int64_t tracks) : tracks_(tracks), states_(items) {}
 
-  // Calls `add` once the chain's earlier items are finished, unless the queue is cancelled.
+  // Calls `add` once the track's earlier items are finished, unless the queue is cancelled.
   template <class Add>
   void take(int64_t item, const Queue& queue, Add add) {
     if (!wait(item, queue)) return;
@@ -73,7 +77,7 @@ class Turns {
 
   bool wait(int64_t item, const Queue& queue) const;
 
-  int64_t chains_;
+  int64_t tracks_;
   std::vector<std::atomic<State>> states_;
 };
 

@@ -4,6 +4,7 @@
 // results in the queue's order, since halos overlap and float addition is not associative.
 #pragma once
 
+#include "cpu/local/chain.h"
 #include "cpu/local/tile_math.h"
 #include "cpu/workers.h"
 
@@ -11,7 +12,7 @@ namespace jax_attn::cpu::JAX_ATTN_ISA {
 
 class LocalBackwardWorker {
  public:
-  LocalBackwardWorker(const LocalBackward<float>& call, const Plan& plan)
+  LocalBackwardWorker(const LocalBackward& call, const Plan& plan)
       : call_(call),
         p_(call.problem),
         plan_(plan),
@@ -33,33 +34,36 @@ class LocalBackwardWorker {
     panels_.assign(plan_, block, tiles_, round.index);
     for (int i = 0; i < panels_.size(); ++i) gradients_[i].clear(panels_[i], lanes_);
 
-    // A block's first round is the first to touch its queries' gradients, so it stores them now.
-    const bool first = round.index == 0;
-    query_gradients_.reserve(tile_size() * (first ? 1 : tiles_.size()));
+    // With one round a tile is finished at once, and all can share one sum that stays cached.
+    const bool alone = block.rounds == 1;
+    query_gradients_.reserve(tile_size() * (alone ? 1 : tiles_.size()));
     for (int64_t t = 0; t < tiles_.size(); ++t) {
       const Tile& tile = tiles_[t];
-      float* query_gradient = query_gradients_.data() + (first ? 0 : t * tile_size());
+      float* query_gradient = query_gradients_.data() + (alone ? 0 : t * tile_size());
       prefetcher_.restart();
       if (t + 1 < tiles_.size()) prefetch(block, tiles_[t + 1]);
+      if (tile.real || !alone) std::fill_n(query_gradient, tile_size(), 0.0f);
       if (tile.real) {
         load_tile(block, tile);
-        std::fill_n(query_gradient, tile_size(), 0.0f);
         for (int i = 0; i < panels_.size(); ++i) {
           differentiate(tile, panels_[i], gradients_[i], query_gradient);
         }
       }
-      if (first) write_query_gradient(block, tile, query_gradient, /*add=*/false);
+      if (alone) store_query_gradient(block, tile, query_gradient);
     }
-    return panels_.size() > 0;
+    return panels_.size() > 0 || !alone;
   }
 
-  void add_gradients(const Round& round) {
-    for (int i = 0; i < panels_.size(); ++i) gradients_[i].add_to(call_, round.block, panels_[i]);
-    if (round.index == 0) return;
-    for (int64_t t = 0; t < tiles_.size(); ++t) {
-      write_query_gradient(round.block, tiles_[t], query_gradients_.data() + t * tile_size(),
-                           /*add=*/true);
+  void add_gradients(const Round& round, Chain chain, ChainSums& sums) {
+    const Block& block = round.block;
+    for (int i = 0; i < panels_.size(); ++i) {
+      const PackedPanel& panel = panels_[i];
+      sums.keys(panel.set).add(chain, panel.visibility, gradients_[i]);
+      if (!panel.has_bias) continue;
+      panel.visibility.collect_bias(gradients_[i].bias.data(),
+                                    call_.gradients.bias + bias_offset(p_, block));
     }
+    if (block.rounds > 1) add_query_gradients(round, sums.queries(block.head));
   }
 
  private:
@@ -73,7 +77,7 @@ class LocalBackwardWorker {
     want(p_.element, query_array(p_.inputs, block), p_.head_dim);
     want(p_.element, call_.results.out, p_.value_dim);
     want(p_.element, call_.cotangents.out, p_.value_dim);
-    want(Element::kFloat32, query_array(call_.gradients, block), p_.head_dim);
+    want(p_.element, query_array(call_.gradients, block), p_.head_dim);
   }
 
   void load_tile(const Block& block, const Tile& tile) {
@@ -144,17 +148,24 @@ class LocalBackwardWorker {
     }
   }
 
-  void write_query_gradient(const Block& block, const Tile& tile, float* columns, bool add) {
-    const int64_t dim = p_.head_dim;
-    if (tile.real) transpose(columns, padded(dim), lanes_, rows_.data(), p_.score.scale);
-    float* buffer = query_array(call_.gradients, block);
-    if (!add) return store_lanes(tile, tile.real, rows_.data(), Element::kFloat32, buffer, dim);
-    for_each_lane(tile.real, [&](int lane) {
-      add_row(rows_.data() + lane * padded(dim), dim, buffer + tile.rows[lane] * dim);
-    });
+  // Each round hands the sums on to the next, and the last one stores them.
+  void add_query_gradients(const Round& round, Scratch& earlier) {
+    float* sums = query_gradients_.data();
+    if (round.index > 0) add_row(earlier.data(), tiles_.size() * tile_size(), sums);
+    if (round.index + 1 < round.block.rounds) return std::swap(query_gradients_, earlier);
+    for (int64_t t = 0; t < tiles_.size(); ++t) {
+      store_query_gradient(round.block, tiles_[t], sums + t * tile_size());
+    }
   }
 
-  const LocalBackward<float>& call_;
+  void store_query_gradient(const Block& block, const Tile& tile, const float* columns) {
+    const int64_t dim = p_.head_dim;
+    if (tile.real) transpose(columns, padded(dim), lanes_, rows_.data(), p_.score.scale);
+    store_lanes(tile, tile.real, rows_.data(), p_.element, query_array(call_.gradients, block),
+                dim);
+  }
+
+  const LocalBackward& call_;
   const LocalAttention& p_;
   const Plan& plan_;
   Tiles tiles_;
@@ -169,44 +180,50 @@ class LocalBackwardWorker {
   alignas(64) float lse_[kWideTile], baselines_[kWideTile], ones_[kWideTile];
 };
 
-inline void clear_gradients(const LocalBackward<float>& call, const Workers& workers) {
+inline void clear_gradients(const LocalBackward& call, const Workers& workers) {
   const LocalAttention& p = call.problem;
-  const LocalArrays<float, float>& g = call.gradients;
-  const int64_t queries = p.examples * p.query_count() * p.heads;
-  const int64_t keys = p.examples * p.key_count() * p.kv_heads;
-  const int64_t additional = p.examples * p.additional * p.kv_heads;
+  const LocalGradients& g = call.gradients;
+  const int64_t query_bytes =
+      p.examples * p.query_count() * p.heads * p.head_dim * element_bytes(p.element);
   workers.clear({
       // Every query's row is stored, but with two arrays only in the one that it came from.
-      {g.global_query ? g.query : nullptr, queries * p.head_dim},
-      {g.global_query, queries * p.head_dim},
-      {g.key, keys * p.head_dim},
-      {g.global_key, keys * p.head_dim},
-      {g.value, keys * p.value_dim},
-      {g.global_value, keys * p.value_dim},
-      {g.additional_keys, additional * p.head_dim},
-      {g.additional_values, additional * p.value_dim},
-      {g.bias, p.examples * p.heads * p.bias_count()},
+      {g.global_query ? g.query : nullptr, query_bytes},
+      {g.global_query, query_bytes},
+      {g.bias, p.examples * p.heads * p.bias_count() * int64_t{sizeof(float)}},
   });
 }
 
-inline void local_backward(const LocalBackward<float>& call, const Workers& workers) {
+inline void local_backward(const LocalBackward& call, const Workers& workers) {
   const LocalAttention& p = call.problem;
   clear_gradients(call, workers);
 
-  // Items that add to the same keys form a chain. Neighbours in the queue are of different chains,
-  // so threads seldom wait for their turn.
+  // Items that add to the same keys form a chain, and a track runs its chains one after another.
+  // With more tracks than threads few items wait, and with not many more the sums stay cached.
   const Plan plan(p);
   const int64_t chains = p.examples * p.kv_heads, sharing = p.heads_per_kv_head();
-  const int64_t items = chains * sharing * plan.round_slots();
-  Turns turns(items, chains);
+  if (chains == 0) return;
+  const int64_t tracks = lesser(chains, 2 * workers.threads());
+  const int64_t links = sharing * plan.round_slots() + 1;  // the last one finishes the sums
+  const int64_t items = round_up(chains, tracks) * links;
+  std::vector<ChainSums> sums;
+  for (int64_t track = 0; track < tracks; ++track) sums.emplace_back(call);
+
+  Turns turns(items, tracks);
   workers.run(items, [&](Queue& queue) {
     LocalBackwardWorker worker(call, plan);
     for (int64_t item; queue.pop(item);) {
-      const int64_t chain = item % chains, link = item / chains;
-      const int64_t head = chain % p.kv_heads * sharing + link % sharing;
-      const auto round = plan.round(chain / p.kv_heads, head, link / sharing);
-      if (round && worker.run(*round)) {
-        turns.take(item, queue, [&] { worker.add_gradients(*round); });
+      // Neighbouring heads may share cache lines, so they share a track too.
+      const int64_t track = item % tracks, link = item / tracks % links;
+      const int64_t index = track * chains / tracks + item / tracks / links;
+      const Chain chain{index / p.kv_heads, index % p.kv_heads};
+      const int64_t head = chain.kv_head * sharing + link % sharing;
+      if (index == (track + 1) * chains / tracks) {
+        turns.pass(item);  // this track has one chain fewer
+      } else if (link == links - 1) {
+        turns.take(item, queue, [&] { sums[track].finish(chain); });
+      } else if (const auto round = plan.round(chain.example, head, link / sharing);
+                 round && worker.run(*round)) {
+        turns.take(item, queue, [&] { worker.add_gradients(*round, chain, sums[track]); });
       } else {
         turns.pass(item);
       }

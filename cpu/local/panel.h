@@ -12,6 +12,11 @@
 
 namespace jax_attn::cpu::JAX_ATTN_ISA {
 
+// How far a loop that does little but move rows prefetches.
+inline int64_t rows_ahead(Element element, int64_t dim) {
+  return ceil_div(8192, dim * element_bytes(element));
+}
+
 // One row of `dim` floats for each key of a panel.
 class KeyRows {
  public:
@@ -22,18 +27,24 @@ class KeyRows {
 
   int64_t dim() const { return dim_; }
   int64_t stride() const { return stride_; }
-  float* data() const { return rows_.data(); }
+  float* row(int64_t index) const { return rows_.data() + index * stride_; }
 
   void reserve(const Visibility& keys) { rows_.reserve(keys.size() * stride_); }
 
-  // Rows before `fetched_end` have been prefetched.
+  // Loads the keys that are not hidden. Rows before `fetched_end` have been prefetched.
   void load(const Visibility& keys, Interval part, int64_t fetched_end, Element element,
             const void* buffer) {
+    const int64_t dim = dim_, stride = stride_, *rows = keys.rows();
+    const int64_t ahead = rows_ahead(element, dim);
     with_format(element, [&](auto format) {
-      for_each_row(keys, part, fetched_end, element, buffer,
-                   [=, dim = dim_](float* row, int64_t offset) {
-                     load_row<decltype(format)>(buffer, offset, dim, row);
-                   });
+      float* to = row(part.begin);
+      for (int64_t j = part.begin, fetched = fetched_end; j < part.end; ++j, to += stride) {
+        for (; fetched < lesser(j + ahead, part.end); ++fetched) {
+          prefetch_row(element, buffer, rows[fetched] * dim, dim);
+        }
+        if (rows[j] == Visibility::kHidden) continue;
+        load_row<decltype(format)>(buffer, rows[j] * dim, dim, to);
+      }
     });
   }
 
@@ -41,37 +52,13 @@ class KeyRows {
     std::fill_n(rows_.reserve(keys.size() * stride_), keys.size() * stride_, 0.0f);
   }
 
-  void add_to(const Visibility& keys, float* buffer) const {
-    for_each_row(
-        keys, {0, keys.size()}, 0, Element::kFloat32, buffer,
-        [=, dim = dim_](float* row, int64_t offset) { add_row(row, dim, buffer + offset); });
-  }
-
  private:
-  // Calls visit(row here, offset in the buffer) for each key that is not hidden.
-  template <class Visit>
-  void for_each_row(const Visibility& keys, Interval part, int64_t fetched_end, Element element,
-                    const void* buffer, Visit visit) const {
-    constexpr int64_t kBytesAhead = 8192;
-    const int64_t dim = dim_, stride = stride_, *rows = keys.rows();
-    const int64_t ahead = ceil_div(kBytesAhead, dim * element_bytes(element));
-    float* row = data() + part.begin * stride;
-    for (int64_t j = part.begin; j < part.end; ++j, row += stride) {
-      for (; fetched_end < lesser(j + ahead, part.end); ++fetched_end) {
-        prefetch_row(element, buffer, rows[fetched_end] * dim, dim);
-      }
-      if (rows[j] != Visibility::kHidden) visit(row, rows[j] * dim);
-    }
-  }
-
   int64_t dim_, stride_;
   Scratch rows_;
 };
 
-// The arrays that a set's keys and values come from, or that their gradients go to.
-template <class Activation, class Table>
-std::pair<Activation*, Activation*> key_arrays(const LocalArrays<Activation, Table>& arrays,
-                                               KeySet set) {
+// The arrays that a set's keys and values come from.
+inline std::pair<const void*, const void*> key_arrays(const LocalInputs& arrays, KeySet set) {
   if (set == KeySet::kAdditional) return {arrays.additional_keys, arrays.additional_values};
   if (set == KeySet::kAll && arrays.global_key) return {arrays.global_key, arrays.global_value};
   return {arrays.key, arrays.value};
@@ -142,17 +129,6 @@ struct PanelGradients {
     values.clear(panel.visibility);
     const int64_t bias_size = panel.has_bias ? panel.visibility.bias_rows() * lanes : 0;
     std::fill_n(bias.reserve(bias_size), bias_size, 0.0f);
-  }
-
-  void add_to(const LocalBackward<float>& call, const Block& block,
-              const PackedPanel& panel) const {
-    const auto [key_buffer, value_buffer] = key_arrays(call.gradients, panel.set);
-    keys.add_to(panel.visibility, key_buffer);
-    values.add_to(panel.visibility, value_buffer);
-    if (panel.has_bias) {
-      panel.visibility.collect_bias(bias.data(),
-                                    call.gradients.bias + bias_offset(call.problem, block));
-    }
   }
 
   KeyRows keys, values;

@@ -49,7 +49,7 @@ inline void multiply(float* data, int64_t size, float factor) {
 // scores[j, lane] = rows[keys[j]] . columns[:, lane]
 __attribute__((noinline)) inline void dot_keys(Keys keys, const KeyRows& rows, const float* columns,
                                                int lanes, float* scores, Prefetcher& prefetcher) {
-  const float* data = rows.data() + keys.shift * rows.stride();
+  const float* data = rows.row(keys.shift);
   const int64_t stride = rows.stride();
   product<2>(
       keys.count, lanes, rows.dim(),
@@ -66,7 +66,7 @@ __attribute__((noinline)) inline void dot_keys(Keys keys, const KeyRows& rows, c
 __attribute__((noinline)) inline void sum_keys(Keys keys, const KeyRows& rows, const float* weights,
                                                int lanes, const float* decay, float* columns,
                                                Prefetcher& prefetcher) {
-  const float* data = rows.data() + keys.shift * rows.stride();
+  const float* data = rows.row(keys.shift);
   const int64_t stride = rows.stride();
   // A block's rows share one address here, so it can have twice as many.
   product<2, 16>(
@@ -87,7 +87,7 @@ __attribute__((noinline)) inline void sum_keys(Keys keys, const KeyRows& rows, c
 template <int kLanes>
 __attribute__((noinline)) void sum_lanes_into(Keys keys, const float* weights,
                                               const float* lane_rows, KeyRows& rows) {
-  float* data = rows.data() + keys.shift * rows.stride();
+  float* data = rows.row(keys.shift);
   const int64_t stride = rows.stride();
   product(
       keys.count, padded(rows.dim()), kLanes,

@@ -67,7 +67,7 @@ Launcher::Launcher(const LocalAttention& problem, const LaunchRule& rule,
                  kListingThreads / 32 * sizeof(int), {p_, scratch_});
 }
 
-void Launcher::gather_statistics(const LocalBackward<void>& call) const {
+void Launcher::gather_statistics(const LocalBackward& call) const {
   const int64_t count = p_.examples * p_.query_count() * p_.heads;
   launch_flat(kernels_.statistics, kStatisticsThreads * count,
               {call.results, call.cotangents, scratch_.statistics, count, p_.value_dim});

@@ -20,7 +20,7 @@ class Launcher {
   Launcher(const LocalAttention& problem, const LaunchRule& rule, const Workspace& workspace,
            const Device& device, bool is_backward);
 
-  void gather_statistics(const LocalBackward<void>& call) const;
+  void gather_statistics(const LocalBackward& call) const;
 
   // Skips a pass that has no rows, and legs that are absent. A window must be the first leg.
   void run(Role role, const std::optional<TokenSet>& rows,

@@ -61,10 +61,10 @@ void local_forward(const LocalForward& call, const LaunchRule& rule, const Works
   launcher.run(Role::kForward, s.global_queries, {s.keys_for_globals, s.additional}, results);
 }
 
-void local_backward(const LocalBackward<void>& call, const LaunchRule& rule,
-                    const Workspace& workspace, const Device& device) {
+void local_backward(const LocalBackward& call, const LaunchRule& rule, const Workspace& workspace,
+                    const Device& device) {
   const LocalAttention& p = call.problem;
-  const LocalArrays<void, float>& d = call.gradients;
+  const LocalGradients& d = call.gradients;
   if (p.examples == 0) return;
   check_limits(p, {call.results.out, call.cotangents.out, d.query, d.key, d.value, d.global_query,
                    d.global_key, d.global_value, d.additional_keys, d.additional_values});

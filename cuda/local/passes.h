@@ -10,7 +10,7 @@ namespace jax_attn::cuda {
 void local_forward(const LocalForward& call, const LaunchRule& rule, const Workspace& workspace,
                    const Device& device);
 
-void local_backward(const LocalBackward<void>& call, const LaunchRule& rule,
-                    const Workspace& workspace, const Device& device);
+void local_backward(const LocalBackward& call, const LaunchRule& rule, const Workspace& workspace,
+                    const Device& device);
 
 }  // namespace jax_attn::cuda

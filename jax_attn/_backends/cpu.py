@@ -1,15 +1,21 @@
 """The `"cpu"` back end: descriptors and custom calls for the handlers in `cpu/handlers.cc`."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
 from jax_attn._backends import custom_call, extension, results
-from jax_attn._backends.custom_call import call, local_descriptors, local_operands, types_like
+from jax_attn._backends.custom_call import (
+    Handler,
+    call,
+    local_descriptors,
+    local_operands,
+    types_like,
+)
 from jax_attn._backends.operands import (
+    AXES,
     LocalData,
     LocalInputs,
     LocalSpec,
@@ -19,18 +25,57 @@ from jax_attn._backends.operands import (
 )
 from jax_attn._backends.partitioning import Partition
 
+# Places among the operands. Gradients have those of their inputs.
+_WITHOUT_GRID = frozenset(
+    (LocalInputs._fields + LocalData._fields).index(name)
+    for name in (
+        *("additional_keys", "additional_values", "additional_mask"),
+        *("bias", "frames", "dropout_seeds", "dilations"),
+    )
+)
+
+
+def _local_call(
+    handler: Handler,
+    partition: Partition,
+    inputs: LocalInputs,
+    data: LocalData,
+    spec: LocalSpec,
+    from_forward: Sequence[Array],
+    result_types: Sequence[ShapeDtypeStruct | None],
+) -> list[Array]:
+    """Leaves out the axes that made a grid of a sequence or image.
+
+    The reshapes then cancel. Otherwise XLA would copy every bfloat16 operand to add those axes.
+    """
+    rank, query, key = len(partition.batch), inputs.query.shape, inputs.key.shape
+    last = rank + AXES - 1
+    kept = next((a for a in range(rank, last) if not query[a] == key[a] == 1), last)
+
+    def shorten(place: int, x: Any) -> Any:
+        if x is None or place in _WITHOUT_GRID:
+            return x
+        shape = x.shape[:rank] + x.shape[kept:]
+        return x.update(shape=shape) if isinstance(x, ShapeDtypeStruct) else x.reshape(shape)
+
+    operands = [*local_operands(inputs, data), *from_forward]
+    outputs = call(
+        "cpu",
+        handler,
+        partition,
+        list(starmap(shorten, enumerate(operands))),
+        list(starmap(shorten, enumerate(result_types))),
+        local_descriptors(extension.cpu(), spec),
+    )
+    shapes = [t.shape for t in result_types if t is not None]
+    return [x.reshape(shape) for x, shape in zip(outputs, shapes, strict=True)]
+
 
 def local_forward(
     partition: Partition, inputs: LocalInputs, data: LocalData, *, spec: LocalSpec, traced: bool
 ) -> list[Array]:
-    return call(
-        "cpu",
-        custom_call.LOCAL_FORWARD,
-        partition,
-        local_operands(inputs, data),
-        results.local_attention(inputs, spec, traced),
-        local_descriptors(extension.cpu(), spec),
-    )
+    types = results.local_attention(inputs, spec, traced)
+    return _local_call(custom_call.LOCAL_FORWARD, partition, inputs, data, spec, [], types)
 
 
 def local_backward(
@@ -42,16 +87,8 @@ def local_backward(
     *,
     spec: LocalSpec,
 ) -> list[Array]:
-    # The kernel adds to its results as it goes, so they are float32 until it is done.
-    sums = call(
-        "cpu",
-        custom_call.LOCAL_BACKWARD,
-        partition,
-        [*local_operands(inputs, data), *saved, *cotangents],
-        types_like(inputs, jnp.float32),
-        local_descriptors(extension.cpu(), spec),
-    )
-    return [total.astype(x.dtype) for total, x in zip(sums, jax.tree.leaves(inputs), strict=True)]
+    handler, from_forward = custom_call.LOCAL_BACKWARD, [*saved, *cotangents]
+    return _local_call(handler, partition, inputs, data, spec, from_forward, types_like(inputs))
 
 
 def _recurrence_descriptors(spec: RecurrenceSpec, traced: bool) -> dict[str, Any]:

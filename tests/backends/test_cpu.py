@@ -86,6 +86,23 @@ def test_every_16_bit_value_is_read_and_rounded_correctly(dtype, target):
         np.testing.assert_array_equal(got[checked], want[checked])
 
 
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_a_16_bit_gradient_is_its_float32_sum_rounded_once(dtype):
+    # Many blocks of four heads add to each value. Its gradient does not use the rounded output.
+    q, k, v, cotangent = (
+        jax.random.normal(jax.random.key(i), (3, 1500, heads, 19), dtype)
+        for i, heads in enumerate((4, 1, 1, 4))
+    )
+
+    @jax.jit
+    def gradient(q, k, v, cotangent):
+        attend = functools.partial(jax_attn.windowed_attention, q, k, window=400, backend="cpu")
+        return jax.vjp(attend, v)[1](cotangent)[0]
+
+    wide = gradient(*(x.astype(jnp.float32) for x in (q, k, v, cotangent)))
+    np.testing.assert_array_equal(gradient(q, k, v, cotangent), wide.astype(dtype))
+
+
 def test_callers_on_the_thread_pool_do_not_deadlock():
     script = """
 import jax, numpy as np, jax_attn

@@ -30,3 +30,18 @@ def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory(call, backend
         return jax.jit(step).lower(x, mask).compile().memory_analysis().temp_size_in_bytes
 
     assert 0 < temporaries(81920) <= 11 * temporaries(8192)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("shape", [(3, 512, 1, 64), (3, 32, 16, 2, 64), (2, 8, 8, 8, 1, 64)])
+def test_the_cpu_kernels_need_no_copy_of_an_operand_or_gradient(shape, dtype):
+    def attend(*qkv):
+        return jax_attn.neighborhood_attention(*qkv, (3,) * (len(shape) - 3), backend="cpu")
+
+    def step(q, k, v, cotangent):
+        out, pull_back = jax.vjp(attend, q, k, v)
+        return out, pull_back(cotangent)
+
+    x = jax.ShapeDtypeStruct(shape, dtype)
+    memory = jax.jit(step).lower(x, x, x, x).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < x.size * x.dtype.itemsize / 4

@@ -125,11 +125,18 @@ HOST_CASES = {
     "lists of several panels": windowed(
         1213, 2, **{**TINY, "dim": 256}, global_mask=0.9, additional=2111, is_causal=True
     ),
+    "grouped heads over several panels": windowed(
+        2111, None, queries=35, heads=2, kv_heads=1, dim=256, token_mask=0.9, dtype="bfloat16"
+    ),
+    # The cpu kernel reuses its sums from one head to the next.
+    "more heads than threads": windowed(
+        23, 2, batch=(37,), heads=1, token_mask=0.5, additional=2, dtype="float16"
+    ),
 }
 
 
 @pytest.mark.parametrize("name", HOST_CASES)
-def test_wide_heads(name, host_backend):
+def test_wide_or_many_heads(name, host_backend):
     accuracy.check(HOST_CASES[name], host_backend)
 
 
