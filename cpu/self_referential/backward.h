@@ -97,7 +97,9 @@ class RecurrenceBackwardWorker {
     int64_t later = kNoStep;
     for (int64_t t = episode.end - 1; t >= episode.begin; --t) {
       if (!sequence.is_real(t)) {
-        clear_row(p_.element, p_.dim, call_.x_gradient, sequence.row(t) * p_.dim);
+        const int64_t end = t + 1;
+        while (t > episode.begin && !sequence.is_real(t - 1)) --t;
+        sequence.clear_rows({t, end}, call_.x_gradient, p_.dim);
         continue;
       }
       if (t > 0) prefetch(sequence, t - 1);

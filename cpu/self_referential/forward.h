@@ -56,14 +56,19 @@ class RecurrenceForwardWorker {
     load_next_input(sequence, episode);
     sweep();
     for (int64_t t = episode.begin; t < episode.end; ++t) {
-      if (sequence.is_real(t)) {
-        load_next_input(sequence, {t + 1, episode.end});
-        step(sequence, t);
-      } else {
-        clear_row(p_.element, p_.output_dim, call_.y, sequence.row(t) * p_.output_dim);
-        if (call_.trace) std::fill_n(call_.trace + sequence.trace_offset(t), p_.trace_width(), 0.f);
-      }
+      const int64_t real = sequence.next_real({t, episode.end});
+      if (real > t) skip(sequence, {t, real});
+      if ((t = real) == episode.end) break;
+      load_next_input(sequence, {t + 1, episode.end});
+      step(sequence, t);
     }
+  }
+
+  void skip(const Sequence& sequence, Interval padding) const {
+    sequence.clear_rows(padding, call_.y, p_.output_dim);
+    if (!call_.trace) return;
+    float* trace = call_.trace + sequence.trace_offset(padding.begin);
+    std::fill_n(trace, padding.size() * p_.trace_width(), 0.0f);
   }
 
   void load_next_input(const Sequence& sequence, Interval steps) {

@@ -3,7 +3,7 @@
 
 #include "common/self_referential.h"
 #include "common/window.h"
-#include "cpu/simd/vector.h"
+#include "cpu/simd/rows.h"
 
 namespace jax_attn::cpu::JAX_ATTN_ISA {
 
@@ -26,6 +26,15 @@ class Sequence {
   int64_t next_real(Interval steps) const {
     while (steps.begin < steps.end && !is_real(steps.begin)) ++steps.begin;
     return steps.begin;
+  }
+
+  // Zeroes this head's rows in an array like x.
+  void clear_rows(Interval steps, void* buffer, int64_t dim) const {
+    constexpr int64_t kAhead = 16;
+    for (int64_t t = steps.begin; t < steps.end; ++t) {
+      if (t + kAhead < steps.end) prefetch_row(p_.element, buffer, row(t + kAhead) * dim, dim);
+      clear_row(p_.element, dim, buffer, row(t) * dim);
+    }
   }
 
   // An episode runs from one reset to the next. A sequence of no steps has one, which is empty.
