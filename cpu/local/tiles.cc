@@ -6,12 +6,14 @@ namespace jax_attn::cpu {
 
 void Tiles::assign(const LocalAttention& problem, const Block& block) {
   arrange_lanes(block.tile);
-  tiles_.clear();
+  find_places(problem, block);
+  size_ = 0;
   any_real_ = false;
   for (int64_t i0 = 0; i0 < block.queries[0].count; i0 += block.tile[0]) {
     for (int64_t i1 = 0; i1 < block.queries[1].count; i1 += block.tile[1]) {
       for (int64_t i2 = 0; i2 < block.queries[2].count; i2 += block.tile[2]) {
-        Tile& tile = tiles_.emplace_back();
+        if (size_ == int64_t(tiles_.size())) tiles_.emplace_back();
+        Tile& tile = tiles_[size_++];
         tile.origin = {i0, i1, i2};
         fill(problem, block, tile);
         any_real_ |= tile.real != 0;
@@ -33,54 +35,74 @@ void Tiles::arrange_lanes(const Extents& shape) {
   }
 }
 
-void Tiles::fill(const LocalAttention& p, const Block& block, Tile& tile) const {
-  // Along each axis and for each offset: the token, and its share of the flat indices.
-  Extents tokens[kWideTile], queries[kWideTile], keys[kWideTile];
-  Lanes inside = ~Lanes{0}, present = ~Lanes{0};
-  int64_t query_stride = 1, key_stride = 1;
+void Tiles::find_places(const LocalAttention& p, const Block& block) {
+  int64_t row_stride = p.heads, key_stride = 1;
   for (int a = kAxes - 1; a >= 0; --a) {
     const AxisFrame& frame = p.frames[block.example * kAxes + a];
-    Lanes inside_axis = 0, present_axis = 0;
-    for (int64_t i = 0; i < lesser(block.tile[a], block.queries[a].count - tile.origin[a]); ++i) {
-      const int64_t position = block.queries[a][tile.origin[a] + i];
-      if (p.dropout_seeds) tokens[i][a] = frame.token_at(position);
-      queries[i][a] = (position - frame.query_origin) * query_stride;
-      inside_axis |= slice(a, i);
-      if (!frame.present(p.keys[a]).contains(position)) continue;
-      keys[i][a] = (position - frame.key_origin) * key_stride;
-      present_axis |= slice(a, i);
+    const Interval present = frame.present(p.keys[a]);
+    places_[a].resize(block.queries[a].count);
+    for (int64_t i = 0; i < block.queries[a].count; ++i) {
+      const int64_t position = block.queries[a][i];
+      Place& place = places_[a][i];
+      place.row = (position - frame.query_origin) * row_stride;
+      place.present = present.contains(position);
+      place.key = place.present ? (position - frame.key_origin) * key_stride : 0;
+      place.token = p.dropout_seeds ? frame.token_at(position) : 0;
     }
-    inside &= inside_axis;
-    present &= present_axis;
-    query_stride *= p.queries[a];
+    row_stride *= p.queries[a];
     key_stride *= p.keys[a];
   }
+  for (Place& place : places_[0]) {
+    place.row += block.example * row_stride + block.head;
+    place.key += block.example * key_stride;
+  }
+}
 
-  tile.owned = inside;
-  tile.real = present;
-  const int64_t first_query = block.example * query_stride, heads = p.heads, head = block.head;
-  for_each_lane(inside, [&](int lane) {
-    const auto [i0, i1, i2] = offsets_[lane];
-    const int64_t query = first_query + queries[i0][0] + queries[i1][1] + queries[i2][2];
-    tile.rows[lane] = query * heads + head;
+// Calls visit(lane, its three places) for each lane that lies inside the block.
+template <class Visit>
+JAX_ATTN_INLINE void Tiles::for_each_query(const Block& block, const Tile& tile,
+                                           Visit visit) const {
+  const Extents shape = block.tile;
+  const Place* places[kAxes];
+  int counts[kAxes];
+  for (int a = 0; a < kAxes; ++a) {
+    places[a] = places_[a].data() + tile.origin[a];
+    counts[a] = lesser(shape[a], block.queries[a].count - tile.origin[a]);
+  }
+  for (int i0 = 0; i0 < counts[0]; ++i0) {
+    for (int i1 = 0; i1 < counts[1]; ++i1) {
+      const Place first = places[0][i0], second = places[1][i1];
+      const int line = (i0 * shape[1] + i1) * shape[2];
+      for (int i2 = 0; i2 < counts[2]; ++i2) visit(line + i2, first, second, places[2][i2]);
+    }
+  }
+}
+
+void Tiles::fill(const LocalAttention& p, const Block& block, Tile& tile) const {
+  // A query takes the masks and ids of the key at its position.
+  const uint8_t* const token_mask = p.token_mask;
+  Lanes owned = 0, real = 0;
+  for_each_query(block, tile, [&](int lane, const Place& a, const Place& b, const Place& c) {
+    tile.rows[lane] = a.row + b.row + c.row;
+    const bool present = a.present & b.present & c.present;
+    owned |= Lanes{1} << lane;
+    real |= Lanes{present && (!token_mask || token_mask[a.key + b.key + c.key])} << lane;
   });
-  if (!p.token_mask && !p.global_mask && !p.segment_ids && !p.dropout_seeds) return;
+  tile.owned = owned;
+  tile.real = real;
+  if (!real || (!p.global_mask && !p.segment_ids && !p.dropout_seeds)) return;
 
-  for_each_lane(present, [&](int lane) {
-    const auto [i0, i1, i2] = offsets_[lane];
-    // A query takes the masks and ids of the key at its position.
-    const int64_t key = block.example * key_stride + keys[i0][0] + keys[i1][1] + keys[i2][2];
-    const Lanes others = ~(Lanes{1} << lane);
-    if (p.token_mask && !p.token_mask[key]) {
-      tile.real &= others;
-    } else if (p.global_mask && p.global_mask[key] && !block.global) {
-      tile.real &= others;
-      tile.owned &= others;
+  for_each_query(block, tile, [&](int lane, const Place& a, const Place& b, const Place& c) {
+    if (!tile.is_real(lane)) return;
+    const int64_t key = a.key + b.key + c.key;
+    if (p.global_mask && p.global_mask[key] && !block.global) {
+      tile.real &= ~(Lanes{1} << lane);
+      tile.owned &= ~(Lanes{1} << lane);
     }
     if (p.segment_ids) tile.segments[lane] = p.segment_ids[key];
     if (p.dropout_seeds) {
       const uint32_t seed = p.dropout_seeds[(block.example * p.heads + block.head) * 2];
-      tile.dropout_codes[lane] = token_code(seed, tokens[i0][0], tokens[i1][1], tokens[i2][2]);
+      tile.dropout_codes[lane] = token_code(seed, a.token, b.token, c.token);
     }
   });
 }

@@ -32,7 +32,7 @@ class Tiles {
   void assign(const LocalAttention& problem, const Block& block);
 
   int lanes() const { return lanes_; }
-  int64_t size() const { return tiles_.size(); }
+  int64_t size() const { return size_; }
   const Tile& operator[](int64_t i) const { return tiles_[i]; }
   bool any_real() const { return any_real_; }
 
@@ -42,10 +42,21 @@ class Tiles {
   Lanes slice(int axis, int64_t offset) const { return slices_[axis][offset]; }
 
  private:
+  // One of the block's queries along one axis, with its shares of the flat indices.
+  struct Place {
+    int64_t row, key, token;
+    bool present;
+  };
+
   void arrange_lanes(const Extents& shape);
+  void find_places(const LocalAttention& problem, const Block& block);
+  template <class Visit>
+  void for_each_query(const Block& block, const Tile& tile, Visit visit) const;
   void fill(const LocalAttention& problem, const Block& block, Tile& tile) const;
 
-  std::vector<Tile> tiles_;
+  std::vector<Tile> tiles_;  // only grows, since clearing a tile costs as much as filling it
+  int64_t size_ = 0;
+  std::array<std::vector<Place>, kAxes> places_;
   int lanes_ = 0;
   bool any_real_ = false;
   std::array<Extents, kWideTile> offsets_;

@@ -26,9 +26,11 @@ void Visibility::assign(const LocalAttention& problem, const Block& block, const
     find_kinds(a);
     axis_lanes_[a].resize(panel.keys[a].count + 1);
   }
-  shares_lists_ = segments_.empty() && std::count(rows_.begin(), rows_.end(), kHidden) == 0;
   shared_.clear();
-  lists_.resize(std::max<size_t>(lists_.size(), 2 * size()));
+  if (own_list_.size() < rows_.size()) {
+    own_list_.resize(size());
+    shared_lists_.resize(2 * size());
+  }
 }
 
 void Visibility::find_rows() {
@@ -55,6 +57,7 @@ void Visibility::find_rows() {
   rows_.resize(volume(panel_.keys));
   segments_.resize(segment_ids ? size() : 0);
   dropout_codes_.resize(seed ? size() : 0);
+  any_hidden_ = false;
   int64_t index = 0;
   for (int64_t j0 = 0; j0 < run0.count; ++j0) {
     for (int64_t j1 = 0; j1 < run1.count; ++j1) {
@@ -69,7 +72,10 @@ void Visibility::find_rows() {
       for (int64_t j2 = 0; j2 < count; ++j2) rows[j2] = (line + run2[j2]) * kv_heads + kv_head;
       for (int64_t j2 = 0; has_traits && j2 < count; ++j2) {
         const int64_t token = line + run2[j2];
-        if ((real && !real[token]) || (elsewhere && elsewhere[token])) rows[j2] = kHidden;
+        if ((real && !real[token]) || (elsewhere && elsewhere[token])) {
+          rows[j2] = kHidden;
+          any_hidden_ = true;
+        }
         if (segment_ids) segments_[index + j2] = segment_ids[token];
         if (seed) dropout_codes_[index + j2] = code_at(run0[j0], run1[j1], run2[j2]);
       }
@@ -146,29 +152,51 @@ Interval Visibility::mark_lanes(const Tile& tile, int axis) {
 }
 
 Keys Visibility::list(const Tile& tile) {
-  VisibleKey* list = lists_.data();
-  if (!shares_lists_) return {list, write_list(tile, list), 0};
+  const Shared& shared = in_windows(tile);
+  Keys keys = shared.keys;
+  keys.shift += index_of(tile.origin);
 
-  Extents kind;
-  int64_t shift = 0;
-  for (int a = 0; a < kAxes; ++a) {
-    kind[a] = kinds_[a][tile.origin[a]];
-    shift = shift * panel_.keys[a].count + tile.origin[a];
+  const int64_t* const rows = rows_.data();
+  const auto is_hidden = [&](const VisibleKey& key) {
+    return rows[keys.shift + key.index] == kHidden;
+  };
+  if ((shared.lanes & ~tile.real) == 0 && segments_.empty() &&
+      !(any_hidden_ && std::any_of(keys.first, keys.first + keys.count, is_hidden))) {
+    return keys;
   }
+
+  VisibleKey* const list = own_list_.data();
+  int count = 0;
+  for (int j = 0; j < keys.count; ++j) {
+    const Lanes lanes = keys[j].lanes & tile.real;
+    list[count] = {int32_t(keys.index(j)), lanes, keys[j].bias_row};
+    count += lanes != 0 && !is_hidden(keys[j]);
+  }
+  return {list, segments_.empty() ? count : apply_segments(tile, list, count), 0};
+}
+
+int64_t Visibility::index_of(const Extents& place) const {
+  return (place[0] * panel_.keys[1].count + place[1]) * panel_.keys[2].count + place[2];
+}
+
+const Visibility::Shared& Visibility::in_windows(const Tile& tile) {
+  Extents kind;
+  for (int a = 0; a < kAxes; ++a) kind[a] = kinds_[a][tile.origin[a]];
   int64_t used = 0;
-  for (const auto& [other, real, keys] : shared_) {
-    const bool same = other[0] == kind[0] && other[1] == kind[1] && other[2] == kind[2];
-    if (same && real == tile.real) return {keys.first, keys.count, keys.shift + shift};
-    used += keys.count;
+  for (const Shared& shared : shared_) {
+    const Extents& other = shared.kind;
+    if (other[0] == kind[0] && other[1] == kind[1] && other[2] == kind[2]) return shared;
+    used += shared.keys.count;
   }
   if (used > size() || shared_.size() == kMostShared) {
     shared_.clear();
     used = 0;
   }
-  list += used;
+  VisibleKey* const list = shared_lists_.data() + used;
   const int count = write_list(tile, list);
-  shared_.push_back({kind, tile.real, {list, count, -shift}});
-  return {list, count, 0};
+  Lanes lanes = 0;
+  for (int j = 0; j < count; ++j) lanes |= list[j].lanes;
+  return shared_.emplace_back(Shared{kind, lanes, {list, count, -index_of(tile.origin)}});
 }
 
 int Visibility::write_list(const Tile& tile, VisibleKey* list) {
@@ -182,23 +210,21 @@ int Visibility::write_list(const Tile& tile, VisibleKey* list) {
     return j - tile.origin[a] - displacements_[a].begin;
   };
   const Lanes* const last_lanes = axis_lanes_[2].data();
-  const int64_t* const rows = rows_.data();
   int count = 0;
   for (int64_t j0 = seen[0].begin; j0 < seen[0].end; ++j0) {
     for (int64_t j1 = seen[1].begin; j1 < seen[1].end; ++j1) {
-      const Lanes line_lanes = tile.real & axis_lanes_[0][j0] & axis_lanes_[1][j1];
-      const int64_t line = (j0 * panel_.keys[1].count + j1) * panel_.keys[2].count;
+      const Lanes line_lanes = axis_lanes_[0][j0] & axis_lanes_[1][j1];
+      const int64_t line = index_of({j0, j1, 0});
       const int64_t bias_line = (bias_index(0, j0) * displacements_[1].size() + bias_index(1, j1)) *
                                     displacements_[2].size() +
                                 bias_index(2, 0);
       for (int64_t j2 = seen[2].begin; j2 < seen[2].end; ++j2) {
         const Lanes lanes = line_lanes & last_lanes[j2];
-        if (lanes == 0 || rows[line + j2] == kHidden) continue;
-        list[count++] = {int32_t(line + j2), lanes, int32_t(bias_line + j2)};
+        if (lanes != 0) list[count++] = {int32_t(line + j2), lanes, int32_t(bias_line + j2)};
       }
     }
   }
-  return segments_.empty() ? count : apply_segments(tile, list, count);
+  return count;
 }
 
 int Visibility::apply_segments(const Tile& tile, VisibleKey* list, int count) const {

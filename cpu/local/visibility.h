@@ -55,9 +55,18 @@ class Visibility {
   void collect_bias(const float* rows, float* table) const;
 
  private:
+  // The keys in the windows of every tile of one kind, whatever the masks hide.
+  struct Shared {
+    Extents kind;
+    Lanes lanes;  // that see any of them
+    Keys keys;    // for a tile at the block's origin
+  };
+
   void find_rows();
   void find_intervals(int axis);
   void find_kinds(int axis);
+  int64_t index_of(const Extents& place) const;
+  const Shared& in_windows(const Tile& tile);
   int write_list(const Tile& tile, VisibleKey* list);
   Interval mark_lanes(const Tile& tile, int axis);
   int apply_segments(const Tile& tile, VisibleKey* list, int count) const;
@@ -71,6 +80,7 @@ class Visibility {
 
   // By key.
   std::vector<int64_t> rows_;
+  bool any_hidden_ = false;
   std::vector<int32_t> segments_;
   std::vector<uint32_t> dropout_codes_;
   // By axis: the keys that each of the block's queries sees, and their displacements.
@@ -81,15 +91,8 @@ class Visibility {
   // For the current tile.
   std::array<std::vector<Lanes>, kAxes> axis_lanes_;
 
-  // Where windows alone decide, tiles of one kind share a list, each with its own shift.
-  struct Shared {
-    Extents kind;
-    Lanes real;
-    Keys keys;  // for a tile at the block's origin
-  };
-  bool shares_lists_ = false;
   std::vector<Shared> shared_;
-  std::vector<VisibleKey> lists_;
+  std::vector<VisibleKey> shared_lists_, own_list_;
 };
 
 }  // namespace jax_attn::cpu
