@@ -1,6 +1,7 @@
 #include "cpu/workers.h"
 
 #include <algorithm>
+#include <chrono>
 #include <condition_variable>
 #include <cstring>
 #include <exception>
@@ -68,6 +69,9 @@ class Job {
   }
 
   void finish() {
+    // A helper's last item is often shorter than the time it takes to sleep and be woken.
+    const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+    while (running_ > 0 && std::chrono::steady_clock::now() < until) std::this_thread::yield();
     std::unique_lock lock(mutex_);
     idle_.wait(lock, [&] { return running_ == 0; });
     if (error_) std::rethrow_exception(error_);
@@ -78,7 +82,7 @@ class Job {
   const std::function<void(Queue&)>* drain_;
   std::mutex mutex_;
   std::condition_variable idle_;
-  int running_ = 0;
+  std::atomic<int> running_{0};
   bool closed_ = false;
   std::exception_ptr error_;
 };

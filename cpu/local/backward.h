@@ -112,39 +112,44 @@ class LocalBackwardWorker {
   void differentiate(const Tile& tile, PackedPanel& panel, PanelGradients& gradients,
                      float* query_gradient) {
     alignas(64) float p[kChunkFloats], ds[kChunkFloats], slopes[kChunkFloats];
-    const int lanes = lanes_, chunk = kChunkFloats / lanes;
-    const Keys visible = panel.keys_of(tile, prefetcher_);
-    for (int first = 0; first < visible.count; first += chunk) {
-      const Keys keys = visible.chunk(first, chunk);
-      compute_logits(p_.score, panel, keys, query_columns_.data(), lanes, p, slopes, prefetcher_);
-      dot_keys(keys, panel.values, cotangent_columns_.data(), lanes, ds, prefetcher_);
+    for_each_chunk(panel.keys_of(tile, prefetcher_), lanes_, [&](const Chunk chunk) {
+      compute_logits(p_.score, panel, chunk, query_columns_.data(), p, slopes, prefetcher_);
+      dot_keys(chunk, panel.values, cotangent_columns_.data(), ds, prefetcher_);
 
-      const auto through_softmax = [&](int j, int lane, int at, auto dropout) {
-        const Floats logit = Mask(lane)(keys[j], load(p + at));
-        const Floats probability = exp_nonpositive(logit - load(lse_ + lane));
-        store(ds + at, probability * (load(ds + at) * dropout - load(baselines_ + lane)));
-        store(p + at, probability * dropout);
-      };
       if (p_.dropout_seeds) {
-        draw_dropout(p_.score, tile, panel, keys, lanes, through_softmax);
+        through_softmax(chunk, Dropout(p_.score, tile, panel, chunk.keys), p, ds);
       } else {
-        for_each_vector(keys, lanes,
-                        [&](int j, int lane, int at) { through_softmax(j, lane, at, 1.0f); });
+        through_softmax(chunk, [](int, int) { return 1.0f; }, p, ds);
       }
       if (panel.has_bias) {
-        for_each_vector(keys, lanes, [&, bias = gradients.bias.data()](int j, int lane, int at) {
-          add_to(bias + int64_t{keys[j].bias_row} * lanes + lane, load(ds + at));
+        for_each_vector(chunk, [&, bias = gradients.bias.data()](int j, int lane, int at) {
+          add_to(bias + bias_at(chunk, j, lane), load(ds + at));
         });
       }
       if (p_.score.softcap > 0) {
-        for_each_vector(keys, lanes, [&](int, int, int at) {
-          store(ds + at, load(ds + at) * load(slopes + at));
-        });
+        for_each_vector(
+            chunk, [&](int, int, int at) { store(ds + at, load(ds + at) * load(slopes + at)); });
       }
 
-      sum_lanes_into(keys, p, lanes, cotangent_rows_.data(), gradients.values);
-      sum_lanes_into(keys, ds, lanes, query_rows_.data(), gradients.keys);
-      sum_keys(keys, panel.keys, ds, lanes, ones_, query_gradient, prefetcher_);
+      sum_lanes_into(chunk, p, cotangent_rows_.data(), gradients.values);
+      sum_lanes_into(chunk, ds, query_rows_.data(), gradients.keys);
+      sum_keys(chunk, panel.keys, ds, ones_, query_gradient, prefetcher_);
+    });
+  }
+
+  // Turns logits into the probabilities that dropout leaves, and their cotangents into the logits'.
+  template <class Factors>
+  void through_softmax(const Chunk chunk, const Factors dropout, float* p, float* ds) const {
+    for (int i = 0; i < chunk.lanes; i += kWidth) {
+      const int lane = chunk.first_lane + i;
+      const Mask mask(lane);
+      const Floats lse = load(lse_ + lane), baseline = load(baselines_ + lane);
+      for (int j = 0, at = i; j < chunk.keys.count; ++j, at += chunk.lanes) {
+        const Floats probability = exp_nonpositive(mask(chunk.keys[j], load(p + at)) - lse);
+        const auto factors = dropout(j, lane);
+        store(ds + at, probability * (load(ds + at) * factors - baseline));
+        store(p + at, probability * factors);
+      }
     }
   }
 
@@ -199,7 +204,7 @@ inline void local_backward(const LocalBackward& call, const Workers& workers) {
 
   // Items that add to the same keys form a chain, and a track runs its chains one after another.
   // With more tracks than threads few items wait, and with not many more the sums stay cached.
-  const Plan plan(p);
+  const Plan plan(p, kWidth);
   const int64_t chains = p.examples * p.kv_heads, sharing = p.heads_per_kv_head();
   if (chains == 0) return;
   const int64_t tracks = lesser(chains, 2 * workers.threads());

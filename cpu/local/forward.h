@@ -71,26 +71,26 @@ class LocalForwardWorker {
 
   void attend(const Tile& tile, PackedPanel& panel, const State& state) {
     alignas(64) float weights[kChunkFloats], decay[kWideTile];
-    const Keys visible = panel.keys_of(tile, prefetcher_);
-    const int chunk = kChunkFloats / lanes_;
-    for (int first = 0; first < visible.count; first += chunk) {
-      const Keys keys = visible.chunk(first, chunk);
-      compute_logits(p_.score, panel, keys, state.queries, lanes_, weights, nullptr, prefetcher_);
-      update_softmax(keys, state, weights, decay);
+    for_each_chunk(panel.keys_of(tile, prefetcher_), lanes_, [&](const Chunk& chunk) {
+      compute_logits(p_.score, panel, chunk, state.queries, weights, nullptr, prefetcher_);
+      update_softmax(chunk, state, weights, decay);
       if (p_.dropout_seeds) {
-        draw_dropout(p_.score, tile, panel, keys, lanes_, [&](int, int, int at, Floats factors) {
-          store(weights + at, load(weights + at) * factors);
+        const Dropout dropout(p_.score, tile, panel, chunk.keys);
+        for_each_vector(chunk, [&](int j, int lane, int at) {
+          store(weights + at, load(weights + at) * dropout(j, lane));
         });
       }
-      sum_keys(keys, panel.values, weights, lanes_, decay, state.sums, prefetcher_);
-    }
+      sum_keys(chunk, panel.values, weights, decay, state.sums, prefetcher_);
+    });
   }
 
   // Turns logits into weights relative to the new peak. `decay` brings earlier sums to that peak.
-  void update_softmax(Keys keys, const State& state, float* weights, float* decay) const {
-    const int lanes = lanes_;
-    for (int lane = 0; lane < lanes; lane += kWidth) {
-      float* column = weights + lane;
+  void update_softmax(const Chunk& chunk, const State& state, float* weights, float* decay) const {
+    const Keys keys = chunk.keys;
+    const int lanes = chunk.lanes;
+    for (int i = 0; i < lanes; i += kWidth) {
+      const int lane = chunk.first_lane + i;
+      float* column = weights + i;
       const Floats old_peak = load(state.peaks + lane);
       Floats peak = old_peak;
       const Mask mask(lane);
@@ -147,7 +147,7 @@ class LocalForwardWorker {
 
 inline void local_forward(const LocalForward& call, const Workers& workers) {
   const LocalAttention& p = call.problem;
-  const Plan plan(p);
+  const Plan plan(p, kWidth);
   const int64_t slots = plan.block_slots();
   workers.run(p.examples * slots * p.heads, [&](Queue& queue) {
     LocalForwardWorker worker(call, plan);

@@ -27,26 +27,40 @@ struct GroupAxis {
 };
 using Group = std::array<GroupAxis, kAxes>;
 
-// In products of one lane with one key.
-double tile_cost(const Group& group, const Extents& tile) {
-  constexpr double kSetUpInKeys = 16;      // loading, transposing and storing a tile
-  constexpr double kNarrowPenalty = 1.15;  // fewer multiply-adds for each load of a key
-  double lanes = 1, halo = 1;
-  for (int a = 0; a < kAxes; ++a) {
-    lanes *= round_up(group[a].queries, tile[a]);
-    halo *= group[a].mean_halo(tile[a]);
-  }
-  return lanes * (halo + kSetUpInKeys) * (volume(tile) == kNarrowTile ? kNarrowPenalty : 1);
+double mean_halo(const Group& group, const Extents& tile) {
+  double halo = 1;
+  for (int a = 0; a < kAxes; ++a) halo *= group[a].mean_halo(tile[a]);
+  return halo;
 }
 
-Extents choose_tile(const Group& group) {
+// In products of one lane with one key.
+double tile_cost(const Group& group, const Extents& tile, int vector_width) {
+  constexpr double kSetUpInKeys = 16;  // loading, transposing and storing a tile
+  // A single vector does fewer multiply-adds for each load of a key.
+  const auto rate = [=](int64_t lanes) { return lanes == vector_width ? 1.2 : 1; };
+  const int64_t lanes = volume(tile);
+  const double halo = mean_halo(group, tile);
+  double keys = halo * rate(lanes);
+  if (lanes > vector_width) {
+    Extents half = tile;
+    half[halving_axis(tile)] /= 2;
+    const double each = mean_halo(group, half), both = 2 * each - halo;
+    keys = both + (each - both) * rate(lanes / 2);
+  }
+  double queries = 1;
+  for (int a = 0; a < kAxes; ++a) queries *= round_up(group[a].queries, tile[a]);
+  return queries * (keys + kSetUpInKeys);
+}
+
+Extents choose_tile(const Group& group, int vector_width) {
   Extents best{};
   double least = std::numeric_limits<double>::infinity();
   for (int64_t lanes : {kWideTile, kNarrowTile}) {
     for (int64_t first = 1; first <= lanes; first *= 2) {
       for (int64_t second = 1; first * second <= lanes; second *= 2) {
         const Extents tile{first, second, lanes / first / second};
-        if (const double cost = tile_cost(group, tile); cost < least) least = cost, best = tile;
+        if (const double cost = tile_cost(group, tile, vector_width); cost < least)
+          least = cost, best = tile;
       }
     }
   }
@@ -83,7 +97,7 @@ int64_t panel_capacity(const LocalAttention& problem) {
   return std::clamp<int64_t>(kFloats / (problem.head_dim + problem.value_dim), 256, 4096);
 }
 
-Layout choose_layout(const LocalAttention& problem, const Extents& dilation) {
+Layout choose_layout(const LocalAttention& problem, const Extents& dilation, int vector_width) {
   Layout layout{};
   layout.dilation = dilation;
   Group group;
@@ -92,7 +106,7 @@ Layout choose_layout(const LocalAttention& problem, const Extents& dilation) {
     group[a] = {problem.rules[a], greater(ceil_div(problem.queries[a], dilation[a]), 1),
                 greater(ceil_div(problem.keys[a], dilation[a]), 1)};
   }
-  layout.tile = choose_tile(group);
+  layout.tile = choose_tile(group, vector_width);
   layout.block = choose_block(group, layout.tile, problem.query_count());
 
   // Panels keep the last axes whole, where keys are closest in memory.

@@ -20,6 +20,9 @@ inline int64_t volume(const Extents& e) { return e[0] * e[1] * e[2]; }
 // Both are whole vectors in every instruction set.
 constexpr int kNarrowTile = 16, kWideTile = 32;
 
+// The axis along which the first half of a tile's lanes lies before the second.
+inline int halving_axis(const Extents& tile) { return tile[0] > 1 ? 0 : tile[1] > 1 ? 1 : 2; }
+
 struct Layout {
   Extents dilation;
   Extents tile, block, panel;
@@ -28,7 +31,7 @@ struct Layout {
   int64_t panels_per_halo;  // at most
 };
 
-Layout choose_layout(const LocalAttention& problem, const Extents& dilation);
+Layout choose_layout(const LocalAttention& problem, const Extents& dilation, int vector_width);
 
 // The most keys in a panel. It bounds a thread's scratch, however wide the window is.
 int64_t panel_capacity(const LocalAttention& problem);

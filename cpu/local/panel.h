@@ -95,16 +95,18 @@ class PackedPanel {
   }
 
   // The keys that a tile sees, packed. Valid until the next call.
-  Keys keys_of(const Tile& tile, Prefetcher& prefetcher) {
-    const Keys visible = visibility.list(tile);
-    if (visible.count == 0) return visible;
-    const int64_t end = greater(fetched_.end, visible.index(visible.count - 1) + 1);
+  KeyList keys_of(const Tile& tile, Prefetcher& prefetcher) {
+    const KeyList visible = visibility.list(tile);
+    const int count = visible.all().count;
+    if (count == 0) return visible;
+    const int64_t end = greater(fetched_.end, visible.shift + visible.end);
     keys.load(visibility, {fetched_.begin, end}, fetched_.end, element_, key_buffer_);
     values.load(visibility, {fetched_.begin, end}, fetched_.end, element_, value_buffer_);
     fetched_ = {end, lesser(end + share_, visibility.size())};
     const int64_t* rows = visibility.rows() + fetched_.begin;
     prefetcher.want(element_, key_buffer_, keys.dim(), rows, fetched_.size());
     prefetcher.want(element_, value_buffer_, values.dim(), rows, fetched_.size());
+    prefetcher.spread_over(count / 8);  // a register block takes up to 8 keys
     return visible;
   }
 

@@ -30,7 +30,8 @@ int64_t Run::count_up_to(int64_t position) const {
   return std::clamp<int64_t>(ceil_div(position + 1 - first, step), 0, count);
 }
 
-Plan::Plan(const LocalAttention& problem) : problem_(problem), capacity_(panel_capacity(problem)) {
+Plan::Plan(const LocalAttention& problem, int vector_width)
+    : problem_(problem), capacity_(panel_capacity(problem)) {
   listed_rounds_ = greater(1, ceil_div(problem.additional, capacity_));
   if (problem.global_mask) list_global_tokens();
   global_rounds_ = greater(listed_rounds_, ceil_div(problem.key_count(), capacity_));
@@ -42,7 +43,7 @@ Plan::Plan(const LocalAttention& problem) : problem_(problem), capacity_(panel_c
     const auto [entry, is_new] = layouts_.try_emplace(dilation);
     head_layouts_[i] = &entry->second;
     if (!is_new) continue;
-    const Layout& layout = entry->second = choose_layout(problem, dilation);
+    const Layout& layout = entry->second = choose_layout(problem, dilation, vector_width);
     const int64_t rounds = greater(layout.panels_per_halo, listed_rounds_);
     window_blocks_ = greater(window_blocks_, block_count(layout));
     window_rounds_ = greater(window_rounds_, block_count(layout) * rounds);

@@ -58,7 +58,7 @@ struct Round {
 
 class Plan {
  public:
-  explicit Plan(const LocalAttention& problem);
+  Plan(const LocalAttention& problem, int vector_width);
 
   // Heads have different numbers of blocks and rounds. Each gets as many slots as the busiest, and
   // leaves some empty.

@@ -21,11 +21,19 @@ class Prefetcher {
     lists_[end_++] = {reinterpret_cast<uintptr_t>(buffer), bytes, rows, rows + count};
   }
 
+  // Sizes the bursts so that so many of them ask for all that is waiting.
+  void spread_over(int64_t bursts) {
+    int64_t bytes = 0;
+    for (int i = next_; i < end_; ++i)
+      bytes += (lists_[i].end - lists_[i].next) * lists_[i].row_bytes;
+    burst_bytes_ = greater(bytes / greater(bursts, 1), kSmallestBurst);
+  }
+
   JAX_ATTN_INLINE void issue_some() {
     if (next_ == end_) return;
     List& list = lists_[next_];
     const int64_t* row = list.next;
-    for (int64_t bytes = 0; bytes < kBurstBytes && row != list.end; bytes += list.row_bytes) {
+    for (int64_t bytes = 0; bytes < burst_bytes_ && row != list.end; bytes += list.row_bytes) {
       prefetch_bytes(list.buffer + *row++ * list.row_bytes, list.row_bytes);
     }
     list.next = row;
@@ -33,7 +41,7 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int64_t kBurstBytes = 1024;
+  static constexpr int64_t kSmallestBurst = 512;
   static constexpr int kMostLists = 4 + 2 * kPanelsPerRound;  // a tile's arrays, keys and values
 
   struct List {
@@ -43,6 +51,7 @@ class Prefetcher {
   };
   List lists_[kMostLists];
   int next_ = 0, end_ = 0;
+  int64_t burst_bytes_ = kSmallestBurst;
 };
 
 }  // namespace jax_attn::cpu::JAX_ATTN_ISA

@@ -15,6 +15,29 @@ namespace jax_attn::cpu::JAX_ATTN_ISA {
 // Scores in a chunk: a quarter of a first-level cache.
 constexpr int kChunkFloats = 2048;
 
+// Some keys, and the lanes that may see them: all of the tile's, or one half.
+struct Chunk {
+  Keys keys;
+  int first_lane, lanes, tile_lanes;
+};
+
+template <class Visit>
+JAX_ATTN_INLINE void for_each_chunk(const KeyList& list, int tile_lanes, Visit visit) {
+  const auto visit_part = [&](Keys keys, int first_lane, int lanes) {
+    const int size = kChunkFloats / lanes;
+    for (int first = 0; first < keys.count; first += size) {
+      visit(Chunk{keys.piece(first, size), first_lane, lanes, tile_lanes});
+    }
+  };
+  const Keys keys = list.all();
+  const int half = tile_lanes / 2;
+  if (half < kWidth) return visit_part(keys, 0, tile_lanes);
+  for (int part = 0, first = 0; part < 3; first += list.counts[part++]) {
+    visit_part(keys.piece(first, list.counts[part]), part == 2 ? half : 0,
+               part == 1 ? tile_lanes : half);
+  }
+}
+
 // Reads the real lanes' rows as [lanes, padded(dim)]. The other lanes are zero.
 inline void load_lanes(const Tile& tile, int lanes, Element element, const void* buffer,
                        int64_t dim, float* rows) {
@@ -47,10 +70,12 @@ inline void multiply(float* data, int64_t size, float factor) {
 }
 
 // scores[j, lane] = rows[keys[j]] . columns[:, lane]
-__attribute__((noinline)) inline void dot_keys(Keys keys, const KeyRows& rows, const float* columns,
-                                               int lanes, float* scores, Prefetcher& prefetcher) {
+__attribute__((noinline)) inline void dot_keys(const Chunk& chunk, const KeyRows& rows,
+                                               const float* columns, float* scores,
+                                               Prefetcher& prefetcher) {
+  const Keys keys = chunk.keys;
   const float* data = rows.row(keys.shift);
-  const int64_t stride = rows.stride();
+  const int64_t stride = rows.stride(), lanes = chunk.lanes;
   product<2>(
       keys.count, lanes, rows.dim(),
       [=, &prefetcher](int64_t j) {
@@ -58,81 +83,89 @@ __attribute__((noinline)) inline void dot_keys(Keys keys, const KeyRows& rows, c
         return
             [=, first = &keys[j]](int r, int64_t d) { return data[first[r].index * stride + d]; };
       },
-      columns, [=](int64_t j, int64_t lane, Floats x) { store(scores + j * lanes + lane, x); });
+      columns + chunk.first_lane, chunk.tile_lanes,
+      [=](int64_t j, int64_t lane, Floats x) { store(scores + j * lanes + lane, x); });
 }
 
 // columns[:, lane] = decay[lane] * columns[:, lane] + sum over j of weights[j, lane] *
 // rows[keys[j]]
-__attribute__((noinline)) inline void sum_keys(Keys keys, const KeyRows& rows, const float* weights,
-                                               int lanes, const float* decay, float* columns,
-                                               Prefetcher& prefetcher) {
+__attribute__((noinline)) inline void sum_keys(const Chunk& chunk, const KeyRows& rows,
+                                               const float* weights, const float* decay,
+                                               float* columns, Prefetcher& prefetcher) {
+  const Keys keys = chunk.keys;
   const float* data = rows.row(keys.shift);
-  const int64_t stride = rows.stride();
+  const int64_t stride = rows.stride(), tile_lanes = chunk.tile_lanes;
+  decay += chunk.first_lane;
+  columns += chunk.first_lane;
   // A block's rows share one address here, so it can have twice as many.
   product<2, 16>(
-      rows.dim(), lanes, keys.count,
+      rows.dim(), chunk.lanes, keys.count,
       [=, &prefetcher](int64_t d) {
         prefetcher.issue_some();
         return
             [=, first = data + d](int r, int64_t j) { return (first + keys[j].index * stride)[r]; };
       },
-      weights,
+      weights, chunk.lanes,
       [=](int64_t d, int64_t lane, Floats x) {
-        float* sum = columns + d * lanes + lane;
+        float* sum = columns + d * tile_lanes + lane;
         store(sum, load(sum) * load(decay + lane) + x);
       });
 }
 
 // rows[keys[j]] += sum over lanes of weights[j, lane] * lane_rows[lane]
-template <int kLanes>
-__attribute__((noinline)) void sum_lanes_into(Keys keys, const float* weights,
+template <int kLanes = kWideTile>
+__attribute__((noinline)) void sum_lanes_into(const Chunk& chunk, const float* weights,
                                               const float* lane_rows, KeyRows& rows) {
+  // A constant stride between the weights' rows saves a register for each.
+  if constexpr (kLanes > greater(kWidth, kNarrowTile / 2)) {
+    if (chunk.lanes < kLanes) return sum_lanes_into<kLanes / 2>(chunk, weights, lane_rows, rows);
+  }
+  const Keys keys = chunk.keys;
   float* data = rows.row(keys.shift);
-  const int64_t stride = rows.stride();
+  const int64_t stride = rows.stride(), width = padded(rows.dim());
   product(
-      keys.count, padded(rows.dim()), kLanes,
+      keys.count, width, kLanes,
       [=](int64_t j) {
         return [first = weights + j * kLanes](int r, int64_t lane) {
           return first[r * kLanes + lane];
         };
       },
-      lane_rows,
+      lane_rows + chunk.first_lane * width, width,
       [=](int64_t j, int64_t d, Floats x) { add_to(data + keys[j].index * stride + d, x); });
 }
 
-inline void sum_lanes_into(Keys keys, const float* weights, int lanes, const float* lane_rows,
-                           KeyRows& rows) {
-  // A constant stride between the weights' rows saves a register for each.
-  if (lanes == kWideTile) return sum_lanes_into<kWideTile>(keys, weights, lane_rows, rows);
-  sum_lanes_into<kNarrowTile>(keys, weights, lane_rows, rows);
+// Calls visit(j, lane of the tile, offset in the chunk's scores) for each vector of a chunk.
+template <class Visit>
+JAX_ATTN_INLINE void for_each_vector(const Chunk& chunk, Visit visit) {
+  const int count = chunk.keys.count, first_lane = chunk.first_lane, lanes = chunk.lanes;
+  for (int i = 0; i < lanes; i += kWidth) {
+    for (int j = 0; j < count; ++j) visit(j, first_lane + i, j * lanes + i);
+  }
 }
 
-// Calls visit(j, lane, offset in the chunk) for each vector of a chunk.
-template <class Visit>
-JAX_ATTN_INLINE void for_each_vector(Keys keys, int lanes, Visit visit) {
-  for (int lane = 0; lane < lanes; lane += kWidth) {
-    for (int j = 0; j < keys.count; ++j) visit(j, lane, j * lanes + lane);
-  }
+// Where a vector's bias, or its gradient, lies in the panel's.
+JAX_ATTN_INLINE int64_t bias_at(const Chunk& chunk, int j, int lane) {
+  return int64_t{chunk.keys[j].bias_row} * chunk.tile_lanes + lane;
 }
 
 // Gives the logits of a chunk: scaled, capped and biased, but not yet masked.
 // `slopes`, unless null, gets the soft cap's derivative. Each feature is a pass of its own over the
 // cached chunk, so none costs anything when it is off.
-inline void compute_logits(const ScoreRule& rule, const PackedPanel& panel, Keys keys,
-                           const float* scaled_queries, int lanes, float* logits, float* slopes,
+inline void compute_logits(const ScoreRule& rule, const PackedPanel& panel, const Chunk& chunk,
+                           const float* scaled_queries, float* logits, float* slopes,
                            Prefetcher& prefetcher) {
-  dot_keys(keys, panel.keys, scaled_queries, lanes, logits, prefetcher);
+  dot_keys(chunk, panel.keys, scaled_queries, logits, prefetcher);
 
   if (const float cap = rule.softcap; cap > 0) {
-    for_each_vector(keys, lanes, [=, inverse = 1 / cap](int, int, int at) {
+    for_each_vector(chunk, [=, inverse = 1 / cap](int, int, int at) {
       const Floats t = tanh(load(logits + at) * inverse);
       store(logits + at, t * cap);
       if (slopes) store(slopes + at, 1.0f - t * t);
     });
   }
   if (panel.has_bias) {
-    for_each_vector(keys, lanes, [=, bias = panel.bias.data()](int j, int lane, int at) {
-      add_to(logits + at, load(bias + int64_t{keys[j].bias_row} * lanes + lane));
+    for_each_vector(chunk, [=, bias = panel.bias.data()](int j, int lane, int at) {
+      add_to(logits + at, load(bias + bias_at(chunk, j, lane)));
     });
   }
 }
@@ -150,17 +183,25 @@ class Mask {
   Words bits_;
 };
 
-// Gives each pair's dropout factor, 0 or the gain, to apply(j, lane, offset, factors).
-template <class Apply>
-JAX_ATTN_INLINE void draw_dropout(ScoreRule rule, const Tile& tile, const PackedPanel& panel,
-                                  Keys keys, int lanes, Apply apply) {
-  for_each_vector(keys, lanes, [&](int j, int lane, int at) {
+// Gives the dropout factors, 0 or the gain, of key j and one vector of lanes.
+class Dropout {
+ public:
+  Dropout(ScoreRule rule, const Tile& tile, const PackedPanel& panel, Keys keys)
+      : rule_(rule), tile_(tile), visibility_(panel.visibility), keys_(keys) {}
+
+  JAX_ATTN_INLINE Floats operator()(int j, int lane) const {
     Words codes;
-    std::memcpy(&codes, tile.dropout_codes + lane, sizeof(codes));
-    const uint32_t key_code = panel.visibility.dropout_code(keys.index(j));
-    const Ints kept = is_kept(codes, key_code, rule.dropout_threshold);
-    apply(j, lane, at, Floats(kept & Ints(splat(rule.dropout_gain))));
-  });
-}
+    std::memcpy(&codes, tile_.dropout_codes + lane, sizeof(codes));
+    const uint32_t key_code = visibility_.dropout_code(keys_.index(j));
+    const Ints kept = is_kept(codes, key_code, rule_.dropout_threshold);
+    return Floats(kept & Ints(splat(rule_.dropout_gain)));
+  }
+
+ private:
+  ScoreRule rule_;
+  const Tile& tile_;
+  const Visibility& visibility_;
+  Keys keys_;
+};
 
 }  // namespace jax_attn::cpu::JAX_ATTN_ISA

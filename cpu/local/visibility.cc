@@ -151,28 +151,25 @@ Interval Visibility::mark_lanes(const Tile& tile, int axis) {
   return seen;
 }
 
-Keys Visibility::list(const Tile& tile) {
+KeyList Visibility::list(const Tile& tile) {
   const Shared& shared = in_windows(tile);
-  Keys keys = shared.keys;
-  keys.shift += index_of(tile.origin);
+  KeyList list = shared.list;
+  list.shift += index_of(tile.origin);
 
-  const int64_t* const rows = rows_.data();
-  const auto is_hidden = [&](const VisibleKey& key) {
-    return rows[keys.shift + key.index] == kHidden;
-  };
+  const Keys keys = list.all();
+  const auto is_hidden = [&](VisibleKey key) { return rows_[keys.shift + key.index] == kHidden; };
   if ((shared.lanes & ~tile.real) == 0 && segments_.empty() &&
       !(any_hidden_ && std::any_of(keys.first, keys.first + keys.count, is_hidden))) {
-    return keys;
+    return list;
   }
 
-  VisibleKey* const list = own_list_.data();
-  int count = 0;
-  for (int j = 0; j < keys.count; ++j) {
-    const Lanes lanes = keys[j].lanes & tile.real;
-    list[count] = {int32_t(keys.index(j)), lanes, keys[j].bias_row};
-    count += lanes != 0 && !is_hidden(keys[j]);
+  int read = 0, written = 0;
+  for (int& count : list.counts) {
+    const Keys part = keys.piece(read, count);
+    read += count;
+    written += count = apply_masks(tile, part, own_list_.data() + written);
   }
-  return {list, segments_.empty() ? count : apply_segments(tile, list, count), 0};
+  return {own_list_.data(), list.counts, 0, list.shift + list.end};
 }
 
 int64_t Visibility::index_of(const Extents& place) const {
@@ -186,26 +183,43 @@ const Visibility::Shared& Visibility::in_windows(const Tile& tile) {
   for (const Shared& shared : shared_) {
     const Extents& other = shared.kind;
     if (other[0] == kind[0] && other[1] == kind[1] && other[2] == kind[2]) return shared;
-    used += shared.keys.count;
+    used += shared.list.all().count;
   }
   if (used > size() || shared_.size() == kMostShared) {
     shared_.clear();
     used = 0;
   }
-  VisibleKey* const list = shared_lists_.data() + used;
-  const int count = write_list(tile, list);
+  KeyList list = write_list(tile, shared_lists_.data() + used);
+  list.shift = -index_of(tile.origin);
   Lanes lanes = 0;
-  for (int j = 0; j < count; ++j) lanes |= list[j].lanes;
-  return shared_.emplace_back(Shared{kind, lanes, {list, count, -index_of(tile.origin)}});
+  for (int j = 0; j < list.all().count; ++j) lanes |= list.first[j].lanes;
+  return shared_.emplace_back(Shared{kind, lanes, list});
 }
 
-int Visibility::write_list(const Tile& tile, VisibleKey* list) {
+KeyList Visibility::write_list(const Tile& tile, VisibleKey* list) {
   std::array<Interval, kAxes> seen;
   for (int a = 0; a < kAxes; ++a) {
     seen[a] = mark_lanes(tile, a);
-    if (seen[a].size() == 0) return 0;
+    if (seen[a].size() == 0) return {list, {}, 0, 0};
   }
 
+  const int axis = halving_axis(block_->tile);
+  const Lanes first_half = (Lanes{1} << tiles_->lanes() / 2) - 1, *lanes = axis_lanes_[axis].data();
+  Interval both = seen[axis];
+  while (both.size() > 0 && !(lanes[both.begin] & ~first_half)) ++both.begin;
+  while (both.size() > 0 && !(lanes[both.end - 1] & first_half)) --both.end;
+  const Interval parts[] = {{seen[axis].begin, both.begin}, both, {both.end, seen[axis].end}};
+
+  KeyList written{list, {}, 0, index_of({seen[0].end - 1, seen[1].end - 1, seen[2].end})};
+  for (int i = 0; i < 3; ++i) {
+    seen[axis] = parts[i];
+    list += written.counts[i] = write_box(tile, seen, list);
+  }
+  return written;
+}
+
+int Visibility::write_box(const Tile& tile, const std::array<Interval, kAxes>& seen,
+                          VisibleKey* list) const {
   const auto bias_index = [&](int a, int64_t j) {
     return j - tile.origin[a] - displacements_[a].begin;
   };
@@ -225,6 +239,16 @@ int Visibility::write_list(const Tile& tile, VisibleKey* list) {
     }
   }
   return count;
+}
+
+int Visibility::apply_masks(const Tile& tile, Keys keys, VisibleKey* list) const {
+  int count = 0;
+  for (int j = 0; j < keys.count; ++j) {
+    const Lanes lanes = keys[j].lanes & tile.real;
+    list[count] = {int32_t(keys.index(j)), lanes, keys[j].bias_row};
+    count += lanes != 0 && rows_[keys.index(j)] != kHidden;
+  }
+  return segments_.empty() ? count : apply_segments(tile, list, count);
 }
 
 int Visibility::apply_segments(const Tile& tile, VisibleKey* list, int count) const {

@@ -25,9 +25,20 @@ struct Keys {
 
   int64_t index(int64_t j) const { return shift + first[j].index; }
   const VisibleKey& operator[](int64_t j) const { return first[j]; }
-  Keys chunk(int begin, int size) const {
+  Keys piece(int begin, int size) const {
     return {first + begin, int(lesser(size, count - begin)), shift};
   }
+};
+
+// The keys that a tile sees, in three parts: those that only the first half of its lanes sees, the
+// rest, and those that only the second half sees. The other half skips the first or the last.
+struct KeyList {
+  const VisibleKey* first;
+  std::array<int, 3> counts;
+  int64_t shift;
+  int64_t end;  // past every index, and also counted from `shift`
+
+  Keys all() const { return {first, counts[0] + counts[1] + counts[2], shift}; }
 };
 
 class Visibility {
@@ -44,7 +55,7 @@ class Visibility {
   uint32_t dropout_code(int64_t index) const { return dropout_codes_[index]; }
 
   // Valid until the next call.
-  Keys list(const Tile& tile);
+  KeyList list(const Tile& tile);
 
   // The bias of a key for all lanes depends only on where the key lies from the tile's origin. So
   // the table is spread into one row of lanes for each such displacement, and the kernel adds
@@ -58,8 +69,8 @@ class Visibility {
   // The keys in the windows of every tile of one kind, whatever the masks hide.
   struct Shared {
     Extents kind;
-    Lanes lanes;  // that see any of them
-    Keys keys;    // for a tile at the block's origin
+    Lanes lanes;   // that see any of them
+    KeyList list;  // for a tile at the block's origin
   };
 
   void find_rows();
@@ -67,8 +78,10 @@ class Visibility {
   void find_kinds(int axis);
   int64_t index_of(const Extents& place) const;
   const Shared& in_windows(const Tile& tile);
-  int write_list(const Tile& tile, VisibleKey* list);
+  KeyList write_list(const Tile& tile, VisibleKey* list);
+  int write_box(const Tile& tile, const std::array<Interval, kAxes>& seen, VisibleKey* list) const;
   Interval mark_lanes(const Tile& tile, int axis);
+  int apply_masks(const Tile& tile, Keys keys, VisibleKey* list) const;
   int apply_segments(const Tile& tile, VisibleKey* list, int count) const;
   template <class Visit>
   void for_each_bias_entry(Visit visit) const;

@@ -46,17 +46,19 @@ JAX_ATTN_INLINE void product_strip(int64_t row, int64_t rows, const Operands&...
   }
 }
 
-// `right` is a dense [depth, columns] matrix, and `columns` a multiple of kWidth.
+// `right` is a [depth, columns] matrix whose rows are `stride` apart, and `columns` a multiple of
+// kWidth.
 template <int kVectors = kRegisters / 8, int kMostRows = 8, class Left, class Emit>
 JAX_ATTN_INLINE void product(int64_t rows, int64_t columns, int64_t depth, const Left& left,
-                             const float* right, const Emit& emit, int64_t column = 0) {
+                             const float* right, int64_t stride, const Emit& emit,
+                             int64_t column = 0) {
   // Three quarters of the registers hold sums. More than 8 addresses of rows would spill.
   constexpr int kRows = std::min(kMostRows, kRegisters * 3 / 4 / kVectors);
   for (; column + kVectors * kWidth <= columns; column += kVectors * kWidth) {
-    product_strip<kRows, kVectors>(0, rows, column, depth, left, right, columns, emit);
+    product_strip<kRows, kVectors>(0, rows, column, depth, left, right, stride, emit);
   }
   if constexpr (kVectors > 1)
-    product<kVectors / 2, kMostRows>(rows, columns, depth, left, right, emit, column);
+    product<kVectors / 2, kMostRows>(rows, columns, depth, left, right, stride, emit, column);
 }
 
 }  // namespace jax_attn::cpu::JAX_ATTN_ISA
