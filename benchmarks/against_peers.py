@@ -1,4 +1,4 @@
-"""Each workload beside the peers that are installed, whose outputs are checked first."""
+"""Each workload beside the peers that are installed, whose results are checked first."""
 
 import ctypes
 import functools

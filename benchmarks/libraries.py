@@ -12,22 +12,24 @@ from jax import Array
 from benchmarks.peers import tiles
 from benchmarks.problems import Pattern
 from benchmarks.rivals import Rival, in_jax
+from jax_attn._cli.bench import timing
 
 
 def _in_torch(function: Callable[..., Any], inputs: dict[str, Array], mode: str) -> Rival:
     import torch
 
     qkv = [torch.from_dlpack(x).clone().requires_grad_(mode == "training") for x in inputs.values()]
-    cotangent = torch.randn_like(qkv[2])
+    cotangent = torch.from_dlpack(timing.cotangent_like(inputs["value"])).clone()
+    by_name = [x for _, x in sorted(zip(inputs, qkv, strict=True))]
 
     def start() -> Any:
         out = function(*qkv)
-        return (out, torch.autograd.grad(out, qkv, cotangent)) if mode == "training" else (out,)
+        return out, *(torch.autograd.grad(out, by_name, cotangent) if mode == "training" else ())
 
     return Rival(
         start,
         lambda results: torch.get_device_module(results[0].device).synchronize(),
-        lambda: jnp.asarray(start()[0].detach().float().cpu().numpy()),
+        lambda: [jnp.asarray(x.detach().float().cpu().numpy()) for x in start()],
     )
 
 
@@ -57,10 +59,21 @@ def flex_attention(pattern: Pattern, inputs: dict[str, Array], mode: str) -> Riv
 
 
 def natten(pattern: Pattern, inputs: dict[str, Array], mode: str) -> Rival:
-    import natten
+    import natten.functional
 
-    function = getattr(natten, f"na{len(pattern.grid)}d")
-    return _in_torch(functools.partial(function, kernel_size=pattern.kernel), inputs, mode)
+    name = f"na{len(pattern.grid)}d"
+    if hasattr(natten.functional, f"{name}_qk") and jax.default_backend() == "cpu":
+        # Up to 0.17 it has CPU kernels of its own, for the two products alone.
+        scores, mix = (getattr(natten.functional, f"{name}_{part}") for part in ("qk", "av"))
+
+        def attention(*qkv: Any) -> Any:
+            query, key, value = (x.movedim(-2, 1) for x in qkv)
+            weights = scores(query * query.shape[-1] ** -0.5, key, pattern.kernel).softmax(-1)
+            return mix(weights, value, pattern.kernel).movedim(1, -2)
+
+        return _in_torch(attention, inputs, mode)
+    fused = functools.partial(getattr(natten.functional, name), kernel_size=pattern.kernel)
+    return _in_torch(fused, inputs, mode)
 
 
 def cudnn(pattern: Pattern, inputs: dict[str, Array], mode: str) -> Rival:

@@ -5,8 +5,8 @@ import multiprocessing
 import os
 import resource
 import sys
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
 from typing import NamedTuple
 
 from benchmarks.workloads import Workload
@@ -23,9 +23,9 @@ class Memory(NamedTuple):
     peak: int
 
 
-def _keep_to(cores: int) -> None:
+def _keep_to(cores: Sequence[int]) -> None:
     """XLA sizes its pool of threads by this when it starts."""
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    os.sched_setaffinity(0, cores)
 
 
 def _compile(make: Callable[[], Workload], backend: str, mode: str) -> None:
@@ -51,15 +51,18 @@ class Child(NamedTuple):
     def compile(self, make: Callable[[], Workload], backend: str, mode: str) -> None:
         self.process.submit(_compile, make, backend, mode).result()
 
+    def start(self, times: int) -> Future[None]:
+        return self.process.submit(_run, times)
+
     def run(self, times: int = 1) -> None:
-        self.process.submit(_run, times).result()
+        self.start(times).result()
 
     def memory(self) -> Memory:
         return self.process.submit(_memory).result()
 
 
 @contextlib.contextmanager
-def child(cores: int | None = None) -> Iterator[Child]:
+def child(cores: Sequence[int] | None = None) -> Iterator[Child]:
     # Forked from a small server: a process that is spawned from here would start with our peak.
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
         if cores is not None:

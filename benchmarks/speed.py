@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 import jax
-import numpy as np
 
+from benchmarks.rivals import largest_error
 from benchmarks.workloads import WORKLOADS
 from jax_attn._cli.bench import timing
 from jax_attn._cli.bench.problems import TRAINING_FLOPS
@@ -21,10 +21,9 @@ COLUMNS = [
 
 
 def check_agreement(name: str, got: object, want: object) -> None:
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        error = np.linalg.norm(a - b) / np.linalg.norm(b)
-        if not error < 1e-4:
-            raise SystemExit(f"{name} differs from the cpu back end by {error:.1e}")
+    error = largest_error(jax.tree.leaves(got), jax.tree.leaves(want))
+    if not error < 1e-4:
+        raise SystemExit(f"{name} differs from the cpu back end by {error:.1e}")
 
 
 def rows(rounds: int) -> Iterator[list[str]]:

@@ -1,7 +1,13 @@
-"""The cpu back end's speed on two cores, as a multiple of its speed on one."""
+"""The cpu back end's speed on two cores, as a multiple of its speed on one.
+
+Beside it is what two processes with a core each get done, which share no work. Cores that are
+virtual, or share a cache or a power budget, keep that below 2.
+"""
 
 import functools
+import itertools
 import os
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +15,7 @@ from benchmarks.processes import child
 from benchmarks.workloads import WORKLOADS, Workload
 from jax_attn._cli.bench import timing
 
-COLUMNS = ["Workload", "Forward", "Training"]
+COLUMNS = ["Workload", "Pass", "Two threads", "Two processes"]
 
 _ALONE: dict[str, dict[str, Any]] = {
     "longformer": {},
@@ -28,13 +34,17 @@ PROBLEMS: dict[str, Callable[..., Workload]] = {
 def rows(rounds: int) -> Iterator[list[str]]:
     if not hasattr(os, "sched_setaffinity") or len(os.sched_getaffinity(0)) < 2:
         raise SystemExit("this table needs Linux and two cores")
-    with child(cores=1) as one, child(cores=2) as two:
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    with child(cores[:1]) as first, child(cores[1:]) as second, child(cores) as both:
 
-        def speed_up(name: str, mode: str) -> float:
-            for process in (one, two):
+        def side_by_side(times: int) -> None:
+            for started in [first.start(times), second.start(times)]:
+                started.result()
+
+        runs = {"first": first.run, "second": second.run, "both": both.run, "pair": side_by_side}
+        for name, mode in itertools.product(PROBLEMS, timing.MODES):
+            for process in (first, second, both):
                 process.compile(PROBLEMS[name], "cpu", mode)
-            times = timing.race_queued({1: one.run, 2: two.run}, rounds)
-            return times[1].median / times[2].median
-
-        for name in PROBLEMS:
-            yield [name, *(f"{speed_up(name, mode):.2f}" for mode in timing.MODES)]
+            times = {run: t.median for run, t in timing.race_queued(runs, rounds).items()}
+            one = statistics.harmonic_mean([times["first"], times["second"]])
+            yield [name, mode, f"{one / times['both']:.2f}", f"{2 * one / times['pair']:.2f}"]

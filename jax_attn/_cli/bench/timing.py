@@ -44,6 +44,10 @@ def forward(function: Callable[..., Any], inputs: Mapping[str, Any]) -> Program:
     return Program(jax.jit(lambda inputs: function(**inputs)).lower(inputs).compile(), (inputs,))
 
 
+def cotangent_like(out: Any) -> jax.Array:
+    return jax.random.normal(jax.random.key(7), out.shape, out.dtype)
+
+
 def training(function: Callable[..., Any], inputs: Mapping[str, Any]) -> Program:
     """The output, and the gradient of every input for a random cotangent."""
 
@@ -52,7 +56,7 @@ def training(function: Callable[..., Any], inputs: Mapping[str, Any]) -> Program
         return out, pull_back(cotangent)
 
     out = jax.eval_shape(lambda inputs: function(**inputs), inputs)
-    cotangent = jax.random.normal(jax.random.key(1), out.shape, out.dtype)
+    cotangent = cotangent_like(out)
     return Program(jax.jit(step).lower(inputs, cotangent).compile(), (inputs, cotangent))
 
 
