@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import resource
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from typing import NamedTuple
@@ -39,6 +40,15 @@ def _run(times: int) -> None:
         _program()
 
 
+def _rate(seconds: float) -> float:
+    _program()
+    start, runs = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds:
+        _program()
+        runs += 1
+    return runs / elapsed
+
+
 def _memory() -> Memory:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
@@ -51,11 +61,12 @@ class Child(NamedTuple):
     def compile(self, make: Callable[[], Workload], backend: str, mode: str) -> None:
         self.process.submit(_compile, make, backend, mode).result()
 
-    def start(self, times: int) -> Future[None]:
-        return self.process.submit(_run, times)
-
     def run(self, times: int = 1) -> None:
-        self.start(times).result()
+        self.process.submit(_run, times).result()
+
+    def rate(self, seconds: float) -> Future[float]:
+        """Runs a second, over at least so long."""
+        return self.process.submit(_rate, seconds)
 
     def memory(self) -> Memory:
         return self.process.submit(_memory).result()

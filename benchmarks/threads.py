@@ -11,7 +11,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from benchmarks.processes import child
+from benchmarks.processes import Child, child
 from benchmarks.workloads import WORKLOADS, Workload
 from jax_attn._cli.bench import timing
 
@@ -31,20 +31,23 @@ PROBLEMS: dict[str, Callable[..., Workload]] = {
 }
 
 
+def total_rate(*children: Child) -> float:
+    """Runs a second, while all run at once."""
+    started = [process.rate(seconds=0.05) for process in children]
+    return sum(rate.result() for rate in started)
+
+
 def rows(rounds: int) -> Iterator[list[str]]:
     if not hasattr(os, "sched_setaffinity") or len(os.sched_getaffinity(0)) < 2:
         raise SystemExit("this table needs Linux and two cores")
     cores = sorted(os.sched_getaffinity(0))[:2]
     with child(cores[:1]) as first, child(cores[1:]) as second, child(cores) as both:
-
-        def side_by_side(times: int) -> None:
-            for started in [first.start(times), second.start(times)]:
-                started.result()
-
-        runs = {"first": first.run, "second": second.run, "both": both.run, "pair": side_by_side}
         for name, mode in itertools.product(PROBLEMS, timing.MODES):
             for process in (first, second, both):
                 process.compile(PROBLEMS[name], "cpu", mode)
-            times = {run: t.median for run, t in timing.race_queued(runs, rounds).items()}
-            one = statistics.harmonic_mean([times["first"], times["second"]])
-            yield [name, mode, f"{one / times['both']:.2f}", f"{2 * one / times['pair']:.2f}"]
+            threads, processes = [], []
+            for _ in range(rounds):
+                one = (total_rate(first) + total_rate(second)) / 2
+                threads.append(total_rate(both) / one)
+                processes.append(total_rate(first, second) / one)
+            yield [name, mode, *(f"{statistics.median(x):.2f}" for x in (threads, processes))]
