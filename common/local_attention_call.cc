@@ -8,7 +8,8 @@ namespace {
 
 constexpr size_t kDifferentiable = 9, kOperands = kDifferentiable + 7, kResults = 2;
 
-// A query has that many more axes than the frames. Anything else is refused later, by its shape.
+// The query is [*batch, *tokens, heads, dim] and the frames [*batch, 3, 4], so their ranks differ
+// by the number of token axes. Ranks that give no such number are refused later, with the shapes.
 int count_token_axes(const ffi::RemainingArgs& operands) {
   const auto query = operands.get<ffi::AnyBuffer>(0);
   const auto frames = operands.get<ffi::AnyBuffer>(kDifferentiable);

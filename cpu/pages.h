@@ -11,7 +11,7 @@
 namespace jax_attn::cpu {
 
 // XLA maps large buffers afresh for every run, and faulting them in 4 KiB at a time can take a
-// quarter of a kernel's time. Kernels write all of each result, so huge pages waste nothing.
+// quarter of a kernel's time. Use it on memory that will be written all over.
 inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;

@@ -157,7 +157,10 @@ class LocalBackwardWorker {
   void add_query_gradients(const Round& round, Scratch& earlier) {
     float* sums = query_gradients_.data();
     if (round.index > 0) add_row(earlier.data(), tiles_.size() * tile_size(), sums);
-    if (round.index + 1 < round.block.rounds) return std::swap(query_gradients_, earlier);
+    if (round.index + 1 < round.block.rounds) {
+      std::swap(query_gradients_, earlier);
+      return;
+    }
     for (int64_t t = 0; t < tiles_.size(); ++t) {
       store_query_gradient(round.block, tiles_[t], sums + t * tile_size());
     }
@@ -202,33 +205,31 @@ inline void local_backward(const LocalBackward& call, const Workers& workers) {
   const LocalAttention& p = call.problem;
   clear_gradients(call, workers);
 
-  // Items that add to the same keys form a chain, and a track runs its chains one after another.
-  // With more tracks than threads few items wait, and with not many more the sums stay cached.
   const Plan plan(p, kWidth);
-  const int64_t chains = p.examples * p.kv_heads, sharing = p.heads_per_kv_head();
-  if (chains == 0) return;
-  const int64_t tracks = lesser(chains, 2 * workers.threads());
+  const int64_t sharing = p.heads_per_kv_head();
   const int64_t links = sharing * plan.round_slots() + 1;  // the last one finishes the sums
-  const int64_t items = round_up(chains, tracks) * links;
+  const Tracks tracks(p, links, workers.threads());
   std::vector<ChainSums> sums;
-  for (int64_t track = 0; track < tracks; ++track) sums.emplace_back(call);
+  for (int64_t track = 0; track < tracks.size(); ++track) sums.emplace_back(call);
 
-  Turns turns(items, tracks);
-  workers.run(items, [&](Queue& queue) {
+  Turns turns(tracks.items(), tracks.size());
+  workers.run(tracks.items(), [&](Queue& queue) {
     LocalBackwardWorker worker(call, plan);
     for (int64_t item; queue.pop(item);) {
-      // Neighbouring heads may share cache lines, so they share a track too.
-      const int64_t track = item % tracks, link = item / tracks % links;
-      const int64_t index = track * chains / tracks + item / tracks / links;
-      const Chain chain{index / p.kv_heads, index % p.kv_heads};
-      const int64_t head = chain.kv_head * sharing + link % sharing;
-      if (index == (track + 1) * chains / tracks) {
-        turns.pass(item);  // this track has one chain fewer
-      } else if (link == links - 1) {
-        turns.take(item, queue, [&] { sums[track].finish(chain); });
-      } else if (const auto round = plan.round(chain.example, head, link / sharing);
-                 round && worker.run(*round)) {
-        turns.take(item, queue, [&] { worker.add_gradients(*round, chain, sums[track]); });
+      const Tracks::Place at = tracks.place(item);
+      if (!at.chain) {
+        turns.pass(item);
+        continue;
+      }
+      const Chain chain = *at.chain;
+      if (at.link == links - 1) {
+        turns.take(item, queue, [&] { sums[at.track].finish(chain); });
+        continue;
+      }
+      const int64_t head = chain.kv_head * sharing + at.link % sharing;
+      const auto round = plan.round(chain.example, head, at.link / sharing);
+      if (round && worker.run(*round)) {
+        turns.take(item, queue, [&] { worker.add_gradients(*round, chain, sums[at.track]); });
       } else {
         turns.pass(item);
       }

@@ -1,8 +1,8 @@
-// The gradients that the work items of one chain share: one example's, for one head of keys.
-//
-// Only the item whose turn it is may touch them.
+// The backward pass's work items that add to the same keys, and the sums that they share.
 #pragma once
 
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "cpu/local/panel.h"
@@ -10,8 +10,40 @@
 
 namespace jax_attn::cpu::JAX_ATTN_ISA {
 
+// All items for one example and one head of keys. They are its links, and add to it in turn.
 struct Chain {
   int64_t example, kv_head;
+};
+
+// Deals the items to tracks in rotation. A track runs consecutive chains one after another, with
+// one set of sums. With twice as many tracks as threads, few items wait and the sums stay cached.
+class Tracks {
+ public:
+  Tracks(const LocalAttention& p, int64_t links, int64_t threads)
+      : kv_heads_(p.kv_heads),
+        chains_(p.examples * p.kv_heads),
+        links_(links),
+        size_(std::clamp<int64_t>(chains_, 1, 2 * threads)) {}
+
+  int64_t size() const { return size_; }
+  int64_t items() const { return round_up(chains_, size_) * links_; }
+
+  struct Place {
+    int64_t track, link;
+    std::optional<Chain> chain;  // none at the end of a track that has one fewer
+  };
+
+  Place place(int64_t item) const {
+    const int64_t track = item % size_, turn = item / size_;
+    const int64_t chain = first_chain(track) + turn / links_;
+    if (chain == first_chain(track + 1)) return {track, 0, std::nullopt};
+    return {track, turn % links_, Chain{chain / kv_heads_, chain % kv_heads_}};
+  }
+
+ private:
+  int64_t first_chain(int64_t track) const { return track * chains_ / size_; }
+
+  int64_t kv_heads_, chains_, links_, size_;
 };
 
 // Sums the gradients of an array of keys and of its values.
@@ -30,7 +62,9 @@ class KeySums {
   void add(Chain chain, const Visibility& panel, const PanelGradients& shares) {
     const int64_t first = first_row(chain), *rows = panel.rows(), count = panel.size();
     const int64_t ahead = rows_ahead(p_.element, p_.head_dim + p_.value_dim);
-    const double per_row = 1.0 / p_.kv_heads;  // a 64-bit division can take as long as a row
+    // Rounding this product gives an exact quotient, and a 64-bit division can cost as much as a
+    // row.
+    const double per_row = 1.0 / p_.kv_heads;
     with_format(p_.element, [&](auto format) {
       for (int64_t j = 0, fetched = 0; j < count; ++j) {
         for (; fetched < lesser(j + ahead, count); ++fetched) prefetch(rows[fetched]);
@@ -89,6 +123,7 @@ class KeySums {
   Scratch sums_;
 };
 
+// Only the item whose turn it is may touch these.
 class ChainSums {
  public:
   explicit ChainSums(const LocalBackward& call) : ChainSums(call.problem, call.gradients) {}

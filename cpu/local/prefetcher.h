@@ -1,7 +1,7 @@
 // Fetches what the next tile needs while this one computes.
 //
 // A core has room for a few dozen outstanding misses, and stalls on the next prefetch. A tile needs
-// over 100 lines, so they wait here, and the products ask for a few with each register block.
+// over 100 lines, so they wait here, and the products ask for a share with each register block.
 #pragma once
 
 #include "cpu/local/plan.h"

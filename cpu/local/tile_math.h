@@ -31,7 +31,7 @@ JAX_ATTN_INLINE void for_each_chunk(const KeyList& list, int tile_lanes, Visit v
   };
   const Keys keys = list.all();
   const int half = tile_lanes / 2;
-  if (half < kWidth) return visit_part(keys, 0, tile_lanes);
+  if (half < kWidth) return visit_part(keys, 0, tile_lanes);  // the halves share a vector
   for (int part = 0, first = 0; part < 3; first += list.counts[part++]) {
     visit_part(keys.piece(first, list.counts[part]), part == 2 ? half : 0,
                part == 1 ? tile_lanes : half);

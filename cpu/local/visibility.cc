@@ -163,13 +163,12 @@ KeyList Visibility::list(const Tile& tile) {
     return list;
   }
 
-  int read = 0, written = 0;
-  for (int& count : list.counts) {
-    const Keys part = keys.piece(read, count);
-    read += count;
-    written += count = apply_masks(tile, part, own_list_.data() + written);
+  KeyList own{own_list_.data(), {}, 0, list.shift + list.end};
+  for (int part = 0, read = 0; part < 3; read += list.counts[part++]) {
+    VisibleKey* const to = own_list_.data() + own.all().count;
+    own.counts[part] = apply_masks(tile, keys.piece(read, list.counts[part]), to);
   }
-  return {own_list_.data(), list.counts, 0, list.shift + list.end};
+  return own;
 }
 
 int64_t Visibility::index_of(const Extents& place) const {
@@ -203,6 +202,7 @@ KeyList Visibility::write_list(const Tile& tile, VisibleKey* list) {
     if (seen[a].size() == 0) return {list, {}, 0, 0};
   }
 
+  // Windows only move forwards, so the keys of one half alone lie at one end of this axis.
   const int axis = halving_axis(block_->tile);
   const Lanes first_half = (Lanes{1} << tiles_->lanes() / 2) - 1, *lanes = axis_lanes_[axis].data();
   Interval both = seen[axis];
@@ -213,7 +213,7 @@ KeyList Visibility::write_list(const Tile& tile, VisibleKey* list) {
   KeyList written{list, {}, 0, index_of({seen[0].end - 1, seen[1].end - 1, seen[2].end})};
   for (int i = 0; i < 3; ++i) {
     seen[axis] = parts[i];
-    list += written.counts[i] = write_box(tile, seen, list);
+    written.counts[i] = write_box(tile, seen, list + written.all().count);
   }
   return written;
 }

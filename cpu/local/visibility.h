@@ -31,7 +31,7 @@ struct Keys {
 };
 
 // The keys that a tile sees, in three parts: those that only the first half of its lanes sees, the
-// rest, and those that only the second half sees. The other half skips the first or the last.
+// rest, and those that only the second half sees. So each half can skip one part.
 struct KeyList {
   const VisibleKey* first;
   std::array<int, 3> counts;

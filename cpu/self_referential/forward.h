@@ -55,12 +55,15 @@ class RecurrenceForwardWorker {
     pending_change_.clear();
     load_next_input(sequence, episode);
     sweep();
-    for (int64_t t = episode.begin; t < episode.end; ++t) {
-      const int64_t real = sequence.next_real({t, episode.end});
-      if (real > t) skip(sequence, {t, real});
-      if ((t = real) == episode.end) break;
-      load_next_input(sequence, {t + 1, episode.end});
-      step(sequence, t);
+    for (int64_t t = episode.begin; t < episode.end;) {
+      if (sequence.is_real(t)) {
+        load_next_input(sequence, {t + 1, episode.end});
+        step(sequence, t++);
+      } else {
+        const Interval padding{t, sequence.next_real({t, episode.end})};
+        skip(sequence, padding);
+        t = padding.end;
+      }
     }
   }
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import starmap
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jax_attn._backends import custom_call, extension, results
@@ -87,8 +89,15 @@ def local_backward(
     *,
     spec: LocalSpec,
 ) -> list[Array]:
-    handler, from_forward = custom_call.LOCAL_BACKWARD, [*saved, *cotangents]
-    return _local_call(handler, partition, inputs, data, spec, from_forward, types_like(inputs))
+    dtypes = [x.dtype for x in jax.tree.leaves(inputs)]
+    from_forward = [*saved, *cotangents]
+    if inputs.key.shape[-2] % (partition.groups or 1):
+        # Key heads are repeated, and their copies' gradients must be summed before any rounding.
+        inputs, from_forward = jax.tree.map(jnp.float32, (inputs, from_forward))
+    gradients = _local_call(
+        custom_call.LOCAL_BACKWARD, partition, inputs, data, spec, from_forward, types_like(inputs)
+    )
+    return [x.astype(dtype) for x, dtype in zip(gradients, dtypes, strict=True)]
 
 
 def _recurrence_descriptors(spec: RecurrenceSpec, traced: bool) -> dict[str, Any]:

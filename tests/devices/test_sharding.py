@@ -73,6 +73,21 @@ def test_batch_and_heads(case, kind, backend_name):
     assert out.sharding.is_equivalent_to(NamedSharding(mesh, specs[2][0]), out.ndim)
 
 
+def test_shares_of_a_repeated_key_head_are_summed_before_they_are_rounded():
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal((9, heads, 5)).astype(np.float16) for heads in (4, 1, 1, 4)]
+    specs = [P(None, "model"), P(), P(), P(None, "model")]
+    arrays = place(arrays, make_mesh("Auto", model=4), specs)
+
+    @jax.jit
+    def gradient(q, k, v, cotangent):
+        attend = functools.partial(jax_attn.windowed_attention, q, k, window=3, backend="cpu")
+        return jax.vjp(attend, v)[1](cotangent)[0]
+
+    wide = gradient(*(x.astype(np.float32) for x in arrays))
+    np.testing.assert_array_equal(gradient(*arrays), wide.astype(np.float16))
+
+
 @each_operation
 @each_kind
 def test_batch_and_heads_on_cuda(case, kind):

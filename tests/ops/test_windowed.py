@@ -130,7 +130,16 @@ HOST_CASES = {
     ),
     # The cpu kernel reuses its sums from one head to the next.
     "more heads than threads": windowed(
-        23, 2, batch=(37,), heads=1, token_mask=0.5, additional=2, dtype="float16"
+        9,
+        2,
+        batch=(131,),
+        heads=3,
+        dim=3,
+        token_mask=0.5,
+        global_mask=0.1,
+        global_qkv=True,
+        additional=2,
+        dtype="float16",
     ),
 }
 

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-# Scores of one example. So many need no loop, and a loop's step holds at least so many: enough to
-# outweigh its overhead, and few enough for a batch of them to stay cached.
+# Both count one example's scores.
 _LARGEST_WITHOUT_LOOP = 2**18
+# Enough to outweigh a loop's overhead, and few enough for a batch of them to stay cached.
 _SMALLEST_STEP = 2**16
 
 
