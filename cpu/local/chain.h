@@ -60,7 +60,7 @@ class KeySums {
   }
 
   void add(Chain chain, const Visibility& panel, const PanelGradients& shares) {
-    const int64_t first = first_row(chain), *rows = panel.rows(), count = panel.size();
+    const int64_t first = first_row(chain), *rows = panel.rows(), count = panel.used();
     const int64_t ahead = rows_ahead(p_.element, p_.head_dim + p_.value_dim);
     // Rounding this product gives an exact quotient, and a 64-bit division can cost as much as a
     // row.

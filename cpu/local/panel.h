@@ -49,7 +49,7 @@ class KeyRows {
   }
 
   void clear(const Visibility& keys) {
-    std::fill_n(rows_.reserve(keys.size() * stride_), keys.size() * stride_, 0.0f);
+    std::fill_n(rows_.reserve(keys.size() * stride_), keys.used() * stride_, 0.0f);
   }
 
  private:
@@ -102,7 +102,7 @@ class PackedPanel {
     const int64_t end = greater(fetched_.end, visible.shift + visible.end);
     keys.load(visibility, {fetched_.begin, end}, fetched_.end, element_, key_buffer_);
     values.load(visibility, {fetched_.begin, end}, fetched_.end, element_, value_buffer_);
-    fetched_ = {end, lesser(end + share_, visibility.size())};
+    fetched_ = {end, greater(end, lesser(end + share_, visibility.used()))};
     const int64_t* rows = visibility.rows() + fetched_.begin;
     prefetcher.want(element_, key_buffer_, keys.dim(), rows, fetched_.size());
     prefetcher.want(element_, value_buffer_, values.dim(), rows, fetched_.size());

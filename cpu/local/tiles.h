@@ -32,6 +32,7 @@ class Tiles {
   void assign(const LocalAttention& problem, const Block& block);
 
   int lanes() const { return lanes_; }
+  Lanes first_half() const { return (Lanes{1} << lanes_ / 2) - 1; }
   int64_t size() const { return size_; }
   const Tile& operator[](int64_t i) const { return tiles_[i]; }
   bool any_real() const { return any_real_; }

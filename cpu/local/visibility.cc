@@ -52,12 +52,11 @@ void Visibility::find_rows() {
                       frames[2].token_at(i2));
   };
 
-  const bool has_traits = real || elsewhere || segment_ids || seed;
+  const bool has_traits = elsewhere || segment_ids || seed;
 
   rows_.resize(volume(panel_.keys));
   segments_.resize(segment_ids ? size() : 0);
   dropout_codes_.resize(seed ? size() : 0);
-  any_hidden_ = false;
   int64_t index = 0;
   for (int64_t j0 = 0; j0 < run0.count; ++j0) {
     for (int64_t j1 = 0; j1 < run1.count; ++j1) {
@@ -70,18 +69,23 @@ void Visibility::find_rows() {
       int64_t* const rows = rows_.data() + index;
       const int64_t count = run2.count;
       for (int64_t j2 = 0; j2 < count; ++j2) rows[j2] = (line + run2[j2]) * kv_heads + kv_head;
+      for (int64_t j2 = 0; real && j2 < count; ++j2) {
+        rows[j2] = real[line + run2[j2]] ? rows[j2] : kHidden;
+      }
       for (int64_t j2 = 0; has_traits && j2 < count; ++j2) {
         const int64_t token = line + run2[j2];
-        if ((real && !real[token]) || (elsewhere && elsewhere[token])) {
-          rows[j2] = kHidden;
-          any_hidden_ = true;
-        }
+        if (elsewhere && elsewhere[token]) rows[j2] = kHidden;
         if (segment_ids) segments_[index + j2] = segment_ids[token];
         if (seed) dropout_codes_[index + j2] = code_at(run0[j0], run1[j1], run2[j2]);
       }
       index += count;
     }
   }
+  first_hidden_ = used_ = size();
+  if (!real && !elsewhere) return;
+  first_hidden_ = std::find(rows_.begin(), rows_.end(), kHidden) - rows_.begin();
+  used_ = rows_.rend() -
+          std::find_if(rows_.rbegin(), rows_.rend(), [](int64_t row) { return row != kHidden; });
 }
 
 void Visibility::find_intervals(int axis) {
@@ -158,16 +162,19 @@ KeyList Visibility::list(const Tile& tile) {
 
   const Keys keys = list.all();
   const auto is_hidden = [&](VisibleKey key) { return rows_[keys.shift + key.index] == kHidden; };
+  const bool may_be_hidden = list.shift + list.end > first_hidden_;
   if ((shared.lanes & ~tile.real) == 0 && segments_.empty() &&
-      !(any_hidden_ && std::any_of(keys.first, keys.first + keys.count, is_hidden))) {
+      !(may_be_hidden && std::any_of(keys.first, keys.first + keys.count, is_hidden))) {
     return list;
   }
 
-  KeyList own{own_list_.data(), {}, 0, list.shift + list.end};
+  KeyList own{own_list_.data(), {}, 0, lesser(list.shift + list.end, used_)};
   for (int part = 0, read = 0; part < 3; read += list.counts[part++]) {
     VisibleKey* const to = own_list_.data() + own.all().count;
     own.counts[part] = apply_masks(tile, keys.piece(read, list.counts[part]), to);
   }
+  if (!(tile.real & ~tiles_->first_half())) own.counts = {own.all().count, 0, 0};
+  if (!(tile.real & tiles_->first_half())) own.counts = {0, 0, own.all().count};
   return own;
 }
 
@@ -204,7 +211,7 @@ KeyList Visibility::write_list(const Tile& tile, VisibleKey* list) {
 
   // Windows only move forwards, so the keys of one half alone lie at one end of this axis.
   const int axis = halving_axis(block_->tile);
-  const Lanes first_half = (Lanes{1} << tiles_->lanes() / 2) - 1, *lanes = axis_lanes_[axis].data();
+  const Lanes first_half = tiles_->first_half(), *lanes = axis_lanes_[axis].data();
   Interval both = seen[axis];
   while (both.size() > 0 && !(lanes[both.begin] & ~first_half)) ++both.begin;
   while (both.size() > 0 && !(lanes[both.end - 1] & first_half)) --both.end;

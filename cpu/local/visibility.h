@@ -50,6 +50,8 @@ class Visibility {
               const Panel& panel);
 
   int64_t size() const { return rows_.size(); }
+  // All keys from here on are hidden, as padding at the end makes them.
+  int64_t used() const { return used_; }
   // Each key's row in [examples, *keys, kv_heads], or kHidden.
   const int64_t* rows() const { return rows_.data(); }
   uint32_t dropout_code(int64_t index) const { return dropout_codes_[index]; }
@@ -93,7 +95,7 @@ class Visibility {
 
   // By key.
   std::vector<int64_t> rows_;
-  bool any_hidden_ = false;
+  int64_t first_hidden_ = 0, used_ = 0;
   std::vector<int32_t> segments_;
   std::vector<uint32_t> dropout_codes_;
   // By axis: the keys that each of the block's queries sees, and their displacements.
