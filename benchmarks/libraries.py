@@ -68,8 +68,8 @@ def natten(pattern: Pattern, inputs: dict[str, Array], mode: str) -> Rival:
 
         def attention(*qkv: Any) -> Any:
             query, key, value = (x.movedim(-2, 1) for x in qkv)
-            weights = scores(query * query.shape[-1] ** -0.5, key, pattern.kernel).softmax(-1)
-            return mix(weights, value, pattern.kernel).movedim(1, -2)
+            weights = scores(query * query.shape[-1] ** -0.5, key, pattern.kernel, 1).softmax(-1)
+            return mix(weights, value, pattern.kernel, 1).movedim(1, -2)
 
         return _in_torch(attention, inputs, mode)
     fused = functools.partial(getattr(natten.functional, name), kernel_size=pattern.kernel)
