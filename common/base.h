@@ -27,4 +27,14 @@ JAX_ATTN_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_d
 JAX_ATTN_INLINE constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 JAX_ATTN_INLINE constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
 
+// Two numbers of one type stay in it. A GPU has to piece 64-bit arithmetic together.
+template <class Int>
+JAX_ATTN_INLINE constexpr Int lesser(Int a, Int b) {
+  return a < b ? a : b;
+}
+template <class Int>
+JAX_ATTN_INLINE constexpr Int greater(Int a, Int b) {
+  return a > b ? a : b;
+}
+
 }  // namespace jax_attn

@@ -12,6 +12,7 @@
   FIELD(int32_t, before)      /* keys before the query, away from the edges */  \
   FIELD(int32_t, after)       /* keys after it */                               \
   FIELD(int32_t, stride)      /* queries that share a window; needs `shifts` */ \
+  FIELD(int32_t, dilation)    /* the largest, if heads have their own */        \
   FIELD(int32_t, bias_center) /* the query's own index in the bias table */     \
   FIELD(bool, shifts)         /* an edge moves the window instead of cutting */ \
   FIELD(bool, causal)
@@ -23,12 +24,8 @@
   FIELD(uint32_t, dropout_threshold) /* random words below it are dropped */ \
   FIELD(float, dropout_gain)         /* multiplies the weights that stay */
 
-// How a GPU chooses its kernels and tiles. The host cannot read the dilation operand there.
-#define JAX_ATTN_FIELDS_LaunchRule(FIELD)                                                \
-  FIELD(int32_t, dilation0) /* the largest on each axis; it steers speed, not results */ \
-  FIELD(int32_t, dilation1)                                                              \
-  FIELD(int32_t, dilation2)                                                              \
-  FIELD(bool, exact_float32) /* TF32 is not accurate enough */
+// How a GPU chooses its kernels.
+#define JAX_ATTN_FIELDS_LaunchRule(FIELD) FIELD(bool, exact_float32) /* TF32 is not enough */
 
 #define JAX_ATTN_FIELDS_RecurrenceRule(FIELD)                   \
   FIELD(int64_t, output_dim) /* the width of the `y` columns */ \

@@ -38,13 +38,13 @@ struct LocalAttention {
   int64_t queries[kAxes], keys[kAxes], bias_shape[kAxes];
 
   LocalInputs inputs;
-  const AxisFrame* frames;         // [examples, kAxes]
+  const AxisFrame* frames;         // optional, [examples, kAxes]
   const uint8_t* token_mask;       // optional, [examples, *keys]
   const int32_t* segment_ids;      // optional, [examples, *keys]
   const uint8_t* global_mask;      // optional, [examples, 1, 1, keys]
   const uint8_t* additional_mask;  // optional, [examples, additional]
   const uint32_t* dropout_seeds;   // optional, [examples, heads, 2]
-  const int32_t* dilation;         // [examples, heads, kAxes]; values below 1 count as 1
+  const int32_t* dilation;         // optional, [examples, heads, kAxes]
 
   JAX_ATTN_INLINE int64_t query_count() const { return queries[0] * queries[1] * queries[2]; }
   JAX_ATTN_INLINE int64_t key_count() const { return keys[0] * keys[1] * keys[2]; }
@@ -52,13 +52,24 @@ struct LocalAttention {
     return bias_shape[0] * bias_shape[1] * bias_shape[2];
   }
   JAX_ATTN_INLINE int64_t heads_per_kv_head() const { return heads / kv_heads; }
+
+  // Without frames the keys are the whole grid, and the queries its end.
+  JAX_ATTN_INLINE AxisFrame frame(int64_t example, int a) const {
+    if (frames) return frames[example * kAxes + a];
+    return {static_cast<int32_t>(keys[a] - queries[a]), 0, static_cast<int32_t>(keys[a]), 0};
+  }
+
+  // `head` counts the heads of all examples.
+  JAX_ATTN_INLINE int32_t dilation_of(int64_t head, int a) const {
+    return dilation ? greater(dilation[head * kAxes + a], 1) : rules[a].dilation;
+  }
 };
 
 // The forward pass's results, or their cotangents.
 template <class Activation, class Statistic>
 struct LocalResults {
   Activation* out;  // [examples, *queries, heads, value_dim]
-  Statistic* lse;   // [examples, *queries, heads]
+  Statistic* lse;   // [examples, *queries, heads]. A cotangent of zeros may be null
 };
 
 struct LocalForward {

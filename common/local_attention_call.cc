@@ -8,13 +8,15 @@ namespace {
 
 constexpr size_t kDifferentiable = 9, kOperands = kDifferentiable + 7, kResults = 2;
 
-// The query is [*batch, *tokens, heads, dim] and the frames [*batch, 3, 4], so their ranks differ
-// by the number of token axes. Ranks that give no such number are refused later, with the shapes.
+// The query is [*batch, *tokens, heads, dim] and the frames [*batch, 3, 4] or else [*batch, 0], so
+// their ranks give the number of token axes. Ranks that do not are refused later, with the shapes.
 int count_token_axes(const ffi::RemainingArgs& operands) {
   const auto query = operands.get<ffi::AnyBuffer>(0);
   const auto frames = operands.get<ffi::AnyBuffer>(kDifferentiable);
   if (!query.has_value() || !frames.has_value()) return kAxes;
-  const int more = int(query->dimensions().size()) - int(frames->dimensions().size());
+  const auto dims = frames->dimensions();
+  const bool is_absent = dims.size() > 0 && dims.back() == 0;
+  const int more = int(query->dimensions().size()) - int(dims.size()) - is_absent;
   return more >= 1 && more <= kAxes ? more : kAxes;
 }
 
@@ -42,8 +44,10 @@ struct GridBuffers : Buffers {
 
 void check(const AxisRule& rule) {
   require(rule.before >= 0 && rule.after >= 0, "a window's reach must not be negative");
-  require(rule.stride >= 1 && rule.stride <= (rule.shifts ? window_span(rule) : 1),
-          "stride must be from 1 to the size of a window that shifts, and otherwise 1");
+  require(rule.stride == 1 || (rule.shifts && rule.stride > 1 && rule.stride / 2 <= rule.before &&
+                               (rule.stride - 1) / 2 <= rule.after),
+          "stride must be 1, or such that a window that shifts holds the queries that share it");
+  require(rule.dilation >= 1, "dilation must be positive");
 }
 
 void check(const ScoreRule& score) {
@@ -107,7 +111,7 @@ LocalAttention read_problem(GridBuffers& buffers, const AxisRules& rules, const 
       "bias", ffi::F32, {p.heads, p.bias_shape[0], p.bias_shape[1], p.bias_shape[2]});
 
   static_assert(sizeof(AxisFrame) == 4 * sizeof(int32_t));
-  p.frames = buffers.take<AxisFrame>("frames", ffi::S32, {kAxes, 4});
+  p.frames = buffers.take_optional<AxisFrame>("frames", ffi::S32, {kAxes, 4});
   p.token_mask = buffers.take_optional<uint8_t>("token_mask", ffi::PRED, buffers.grid(p.keys));
   p.segment_ids = buffers.take_optional<int32_t>("segment_ids", ffi::S32, buffers.grid(p.keys));
   p.global_mask = buffers.take_optional<uint8_t>("global_mask", ffi::PRED, buffers.grid(p.keys));
@@ -116,16 +120,17 @@ LocalAttention read_problem(GridBuffers& buffers, const AxisRules& rules, const 
           "global tokens need a grid whose first two axes have length 1");
   p.additional_mask = buffers.take_optional<uint8_t>("additional_mask", ffi::PRED, {p.additional});
   p.dropout_seeds = buffers.take_optional<uint32_t>("dropout_seeds", ffi::U32, {p.heads, 2});
-  p.dilation = buffers.take<int32_t>("dilation", ffi::S32, {p.heads, kAxes});
+  p.dilation = buffers.take_optional<int32_t>("dilation", ffi::S32, {p.heads, kAxes});
   return p;
 }
 
 template <class Activation, class Statistic>
 void read_results(GridBuffers& buffers, const LocalAttention& p, const char* out, const char* lse,
-                  LocalResults<Activation, Statistic>& results) {
+                  LocalResults<Activation, Statistic>& results, bool needs_lse = true) {
   results.out = buffers.take<void>(out, buffers.activation_type(),
                                    buffers.grid(p.queries, {p.heads, p.value_dim}));
-  results.lse = buffers.take<float>(lse, ffi::F32, buffers.grid(p.queries, {p.heads}));
+  results.lse = buffers.take_if<float>(needs_lse || buffers.next_is_present(), lse, ffi::F32,
+                                       buffers.grid(p.queries, {p.heads}));
 }
 
 LocalGradients read_gradients(GridBuffers& buffers, const LocalAttention& p) {
@@ -170,7 +175,8 @@ LocalBackward read_local_backward(const CallBuffers& source, const AxisRules& ru
   LocalBackward call{};
   call.problem = read_problem(buffers, rules, score);
   read_results(buffers, call.problem, "out", "lse", call.results);
-  read_results(buffers, call.problem, "out's cotangent", "lse's cotangent", call.cotangents);
+  read_results(buffers, call.problem, "out's cotangent", "lse's cotangent", call.cotangents,
+               /*needs_lse=*/false);
   call.gradients = read_gradients(buffers, call.problem);
   return call;
 }

@@ -45,7 +45,7 @@ struct SelfReferentialBackward {
   const float* final_state;
   const float* trace;
   const void* y_cotangent;
-  const float* final_state_cotangent;
+  const float* final_state_cotangent;  // null for zeros
   void* x_gradient;
   float* weights_gradient;
   float* state_gradient;  // with problem.state

@@ -54,7 +54,7 @@ SelfReferentialBackward read_self_referential_backward(const CallBuffers& source
       buffers.take<float>("the final state", ffi::F32, matrix_shape(p)),
       buffers.take<float>("the trace", ffi::F32, trace_shape(p)),
       buffers.take<void>("y's cotangent", buffers.activation_type(), y_shape(p)),
-      buffers.take<float>("the final state's cotangent", ffi::F32, matrix_shape(p)),
+      buffers.take_optional<float>("the final state's cotangent", ffi::F32, matrix_shape(p)),
       buffers.take<void>("x's gradient", buffers.activation_type(), x_shape(p)),
       buffers.take<float>("weights' gradient", ffi::F32, matrix_shape(p)),
       buffers.take_if<float>(p.state, "state's gradient", ffi::F32, matrix_shape(p)),

@@ -1,23 +1,28 @@
 // Window geometry along one axis.
 //
 // A token at position i under dilation d belongs to group i % d, where its rank is i / d. A query
-// sees one interval of ranks in its own group. Operands are 32-bit and this arithmetic is 64-bit,
-// so no value can overflow it.
+// sees one interval of ranks in its own group.
 #pragma once
 
 #include "common/base.h"
 #include "common/descriptors.h"
+#include "common/divisor.h"
 
 namespace jax_attn {
 
-struct Interval {
-  int64_t begin, end;
+template <class Int>
+struct BasicInterval {
+  Int begin, end;
 
-  JAX_ATTN_INLINE int64_t size() const { return greater(end - begin, 0); }
-  JAX_ATTN_INLINE bool contains(int64_t i) const { return begin <= i && i < end; }
+  JAX_ATTN_INLINE Int size() const { return greater(end, begin) - begin; }
+  JAX_ATTN_INLINE bool contains(Int i) const { return begin <= i && i < end; }
 };
 
-JAX_ATTN_INLINE Interval intersect(Interval a, Interval b) {
+using Interval = BasicInterval<int64_t>;
+using Range = BasicInterval<int32_t>;
+
+template <class Int = int64_t>
+JAX_ATTN_INLINE BasicInterval<Int> intersect(BasicInterval<Int> a, BasicInterval<Int> b) {
   return {greater(a.begin, b.begin), lesser(a.end, b.end)};
 }
 
@@ -26,35 +31,54 @@ JAX_ATTN_INLINE int64_t window_span(const AxisRule& rule) {
   return int64_t{rule.before} + 1 + (rule.causal && !rule.shifts ? 0 : rule.after);
 }
 
-// The ranks that the query of `rank` sees in a group of `members`. Neither end ever decreases as
-// `rank` grows, so the first and last query of a tile bound its halo.
-JAX_ATTN_INLINE Interval key_ranks(const AxisRule& rule, int64_t rank, int64_t members) {
-  const int64_t span = window_span(rule);
-  if (!rule.shifts) {
-    return intersect({rank - rule.before, rank - rule.before + span}, {0, members});
-  }
-  const int64_t first = rule.stride == 1 ? rank : rank - rank % rule.stride;
-  if (rule.causal) return {greater(lesser(first + rule.stride, members) - span, 0), rank + 1};
-  const int64_t begin = greater(lesser(first + rule.stride / 2 - rule.before, members - span), 0);
-  return {begin, lesser(begin + span, members)};
-}
+// Who sees whom in a group of `members`, for a `rank` within it. Neither end of an answer ever
+// decreases as `rank` grows, so the first and last token of a tile bound its halo.
+//
+// Each sum is limited before it is taken, so none can overflow 32 bits.
+class Window {
+ public:
+  Window() = default;
 
-// The inverse: the ranks of the queries that see the key of `rank`. Its ends never decrease either.
-JAX_ATTN_INLINE Interval query_ranks(const AxisRule& rule, int64_t rank, int64_t members) {
-  const int64_t span = window_span(rule), stride = rule.stride;
-  if (!rule.shifts) {
-    return intersect({rank + rule.before - span + 1, rank + rule.before + 1}, {0, members});
+  // For a rule that the handler has checked.
+  explicit Window(const AxisRule& rule) : stride_(rule.stride), is_causal_(rule.causal) {
+    const auto narrow = [](int64_t n) { return static_cast<int32_t>(lesser(n, INT32_MAX)); };
+    const int64_t span = window_span(rule);
+    const int64_t behind = rule.causal ? span - rule.stride : rule.before - rule.stride / 2;
+    behind_ = narrow(behind);
+    ahead_ = narrow(span - behind);
+    at_edges_ = rule.shifts ? narrow(span) : 0;
   }
-  const auto next_window = [&](int64_t query) {
-    return stride == 1 ? query : round_up(query, stride);
-  };
-  // The windows at either edge stay put for more queries than the others do.
-  const bool in_first = rank < span, in_last = rank >= members - span;
-  const int64_t lead = rule.causal ? span - stride : rule.before - stride / 2;
-  const int64_t end = in_last ? members : lesser(next_window(rank + lead + 1), members);
-  if (rule.causal) return {rank, end};
-  return {in_first ? 0 : greater(next_window(rank + lead + 1 - span), 0), end};
-}
+
+  // The keys that a query sees.
+  JAX_ATTN_INLINE Range keys(int32_t rank, int32_t members) const {
+    const int32_t first = first_sharing(rank);
+    const int32_t end =
+        greater(first + lesser(ahead_, members - first), lesser(at_edges_, members));
+    return {greater(lesser(first - behind_, members - at_edges_), 0), is_causal_ ? rank + 1 : end};
+  }
+
+  // The inverse: the queries that see a key.
+  JAX_ATTN_INLINE Range queries(int32_t rank, int32_t members) const {
+    const int32_t stride = stride_.value();
+    // The windows at either edge stay put for more queries than the others do.
+    const int32_t last = first_sharing(rank + lesser(behind_, members - 1 - rank));
+    const int32_t end =
+        rank >= members - at_edges_ ? members : last + lesser(stride, members - last);
+    if (is_causal_) return {rank, end};
+    return {rank < greater(at_edges_, ahead_) ? 0 : first_sharing(rank - ahead_) + stride, end};
+  }
+
+ private:
+  // The first of the queries that share a window with this one.
+  JAX_ATTN_INLINE int32_t first_sharing(int32_t rank) const {
+    return rank / stride_ * stride_.value();
+  }
+
+  Divisor stride_;
+  int32_t behind_ = 0, ahead_ = 1;  // a window is [first - behind, first + ahead)
+  int32_t at_edges_ = 0;            // the size that it keeps there, if it shifts
+  bool is_causal_ = false;
+};
 
 // Where an example's buffers lie along one axis of its whole grid, which spans [0, extent).
 struct AxisFrame {

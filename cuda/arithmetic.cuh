@@ -23,6 +23,7 @@ struct Float16 {
     if (ptx::architecture() >= 80) return ptx::pack_f16(low, high);
     return ptx::to_f16(low) | uint32_t{ptx::to_f16(high)} << 16;
   }
+  JAX_ATTN_DEVICE static float widen(uint16_t bits) { return ptx::from_f16(bits); }
 
   template <bool kTransposed>
   JAX_ATTN_DEVICE static void mma(float (&c)[4], const Operand (&a)[4], Operand b0, Operand b1) {
@@ -38,6 +39,9 @@ struct BFloat16 {
 
   JAX_ATTN_DEVICE static Operand operand(uint32_t word) { return word; }
   JAX_ATTN_DEVICE static uint32_t pack(float low, float high) { return ptx::pack_bf16(low, high); }
+  JAX_ATTN_DEVICE static float widen(uint16_t bits) {
+    return __uint_as_float(uint32_t{bits} << 16);
+  }
 
   template <bool kTransposed>
   JAX_ATTN_DEVICE static void mma(float (&c)[4], const Operand (&a)[4], Operand b0, Operand b1) {
@@ -91,10 +95,27 @@ struct Tf32x3 {
 struct Octet {
   float x[8];
 
-  JAX_ATTN_DEVICE static Octet load(const float* aligned) {
-    const float4 a = reinterpret_cast<const float4*>(aligned)[0],
-                 b = reinterpret_cast<const float4*>(aligned)[1];
-    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+  JAX_ATTN_DEVICE void operator+=(const Octet& other) {
+    unrolled<8>([&](int i) { x[i] += other.x[i]; });
+  }
+
+  template <class Math>
+  JAX_ATTN_DEVICE static Octet load(const void* array, int64_t index) {
+    const uint4* from = static_cast<const uint4*>(array) + index / 8 * (Math::kBytes / 2);
+    Octet octet;
+    unrolled<Math::kBytes / 2>([&](int part) {
+      const uint4 four = from[part];
+      const uint32_t words[4] = {four.x, four.y, four.z, four.w};
+      unrolled<4>([&](int i) {
+        if constexpr (Math::kBytes == 4) {
+          octet.x[4 * part + i] = __uint_as_float(words[i]);
+        } else {
+          octet.x[2 * i] = Math::widen(words[i] & 0xffff);
+          octet.x[2 * i + 1] = Math::widen(words[i] >> 16);
+        }
+      });
+    });
+    return octet;
   }
 
   template <class Math>

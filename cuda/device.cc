@@ -2,16 +2,23 @@
 
 #include <stdexcept>
 #include <string>
+#include <utility>
 
+#include "cuda/memo.h"
 #include "cuda/probe.h"
 
 namespace jax_attn::cuda {
 namespace {
 
-int attribute(cudaDeviceAttr which) {
-  int device, value;
+int current_device() {
+  int device;
   check(cudaGetDevice(&device), "finding the device");
-  check(cudaDeviceGetAttribute(&value, which, device), "reading the device's limits");
+  return device;
+}
+
+int attribute(cudaDeviceAttr which) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, which, current_device()), "reading the device's limits");
   return value;
 }
 
@@ -22,6 +29,17 @@ bool means_no_code(cudaError_t status) {
     if (status == error) return true;
   }
   return false;
+}
+
+// Of the current device.
+DeviceProperties properties_of(int ordinal) {
+  static Memo<int, DeviceProperties> known;
+  return known.get(ordinal, [] {
+    return DeviceProperties{code_architecture(), attribute(cudaDevAttrMultiProcessorCount),
+                            attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                            attribute(cudaDevAttrReservedSharedMemoryPerBlock),
+                            attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
+  });
 }
 
 }  // namespace
@@ -42,7 +60,8 @@ void use_device(int device) {
 
 int code_architecture() {
   cudaFuncAttributes attributes;
-  const cudaError_t status = cudaFuncGetAttributes(&attributes, probe_kernel());
+  const cudaError_t status =
+      cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(probe_kernel));
   if (!means_no_code(status)) {
     check(status, "loading a kernel");
     return attributes.ptxVersion;
@@ -64,15 +83,15 @@ void load_kernel(const void* kernel) {
 }
 
 Device::Device(cudaStream_t stream)
-    : stream_(stream),
-      multiprocessors_(attribute(cudaDevAttrMultiProcessorCount)),
-      block_shared_(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)),
-      reserved_shared_(attribute(cudaDevAttrReservedSharedMemoryPerBlock)),
-      multiprocessor_shared_(attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)) {}
+    : stream_(stream), ordinal_(current_device()), properties_(properties_of(ordinal_)) {}
 
 int Device::resident_blocks(int shared_bytes) const {
-  if (shared_bytes > block_shared_) return 0;
-  return multiprocessor_shared_ / (shared_bytes + reserved_shared_);
+  if (shared_bytes > properties_.block_shared) return 0;
+  return properties_.multiprocessor_shared / (shared_bytes + properties_.reserved_shared);
+}
+
+void Device::finish() const {
+  if (!has_launched_) launch(probe_kernel, 1, 32, 0, 0);
 }
 
 void Device::clear(void* memory, int64_t bytes) const {
@@ -81,12 +100,16 @@ void Device::clear(void* memory, int64_t bytes) const {
 
 cudaLaunchConfig_t Device::configure(const void* kernel, int64_t blocks, int threads,
                                      int shared_bytes) const {
-  // The permission is for one kernel on one device. Always asking for the most keeps concurrent
-  // calls from lowering it under each other.
+  // The permission is for one kernel on one device. Asking for the most serves every later launch.
   constexpr int kAllowedUnasked = 48 * 1024;
+  static Memo<std::pair<int, uintptr_t>, bool> permitted;
   if (shared_bytes > kAllowedUnasked) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, block_shared_),
-          "reserving shared memory");
+    permitted.get({ordinal_, reinterpret_cast<uintptr_t>(kernel)}, [&] {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 most_shared_bytes()),
+            "reserving shared memory");
+      return true;
+    });
   }
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(static_cast<unsigned>(blocks));

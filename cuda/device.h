@@ -1,4 +1,5 @@
-// The device and stream of one call. Nothing here outlives the call, allocates or waits.
+// The device and stream of one call. XLA may be capturing that stream into a CUDA graph, so nothing
+// here allocates, waits or reads device memory.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -31,13 +32,20 @@ struct Workspace {
   int64_t size;
 };
 
+// What does not change about a device.
+struct DeviceProperties {
+  int code_architecture;
+  int multiprocessors, block_shared, reserved_shared, multiprocessor_shared;
+};
+
 class Device {
  public:
-  // XLA has made the stream's device current.
+  // XLA has made the stream's device current. Throws as `code_architecture` does.
   explicit Device(cudaStream_t stream);
 
-  int multiprocessors() const { return multiprocessors_; }
-  int most_shared_bytes() const { return block_shared_; }
+  int code_architecture() const { return properties_.code_architecture; }
+  int multiprocessors() const { return properties_.multiprocessors; }
+  int most_shared_bytes() const { return properties_.block_shared; }
 
   // How many blocks with so much shared memory fit on a multiprocessor. It may be none.
   int resident_blocks(int shared_bytes) const;
@@ -51,14 +59,20 @@ class Device {
     const cudaLaunchConfig_t config =
         configure(reinterpret_cast<const void*>(kernel), blocks, threads, shared_bytes);
     check(cudaLaunchKernelEx(&config, kernel, call), "launching a kernel");
+    has_launched_ = true;
   }
+
+  // Ends a call. Some versions of XLA refuse an empty graph, so one with no work gets a kernel too.
+  void finish() const;
 
  private:
   cudaLaunchConfig_t configure(const void* kernel, int64_t blocks, int threads,
                                int shared_bytes) const;
 
   cudaStream_t stream_;
-  int multiprocessors_, block_shared_, reserved_shared_, multiprocessor_shared_;
+  int ordinal_;
+  DeviceProperties properties_;
+  mutable bool has_launched_ = false;
 };
 
 }  // namespace jax_attn::cuda

@@ -21,8 +21,10 @@ ffi::Error local(cudaStream_t stream, ffi::RemainingArgs operands, Words words,
                  ffi::RemainingRets results, ffi::Span<const int32_t> head_axes, AxisRule axis0,
                  AxisRule axis1, AxisRule axis2, ScoreRule score, LaunchRule launch) {
   return guarded("jax_attn local attention", [&] {
+    const Device device(stream);
     run(read({operands, results, head_axes}, {axis0, axis1, axis2}, score), launch,
-        workspace(words), Device(stream));
+        workspace(words), device);
+    device.finish();
   });
 }
 
@@ -31,7 +33,9 @@ ffi::Error self_referential(cudaStream_t stream, ffi::RemainingArgs operands, Wo
                             ffi::RemainingRets results, ffi::Span<const int32_t> head_axes,
                             RecurrenceRule rule) {
   return guarded("jax_attn self-referential attention", [&] {
-    run(read({operands, results, head_axes}, rule), workspace(words), Device(stream));
+    const Device device(stream);
+    run(read({operands, results, head_axes}, rule), workspace(words), device);
+    device.finish();
   });
 }
 
@@ -55,19 +59,25 @@ auto bind_local() {
 
 auto bind_self_referential() { return bind_buffers().Attr<RecurrenceRule>("rule"); }
 
+// What a handler launches follows from its shapes, descriptors and addresses alone, so XLA may
+// record that once, in a CUDA graph.
+constexpr auto kJoinsGraphs = ffi::Traits::kCmdBufferCompatible;
+
 }  // namespace
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_cuda_local_forward,
-                              (local<read_local_forward, local_forward>), bind_local());
+                              (local<read_local_forward, local_forward>), bind_local(),
+                              {kJoinsGraphs});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_cuda_local_backward,
-                              (local<read_local_backward, local_backward>), bind_local());
+                              (local<read_local_backward, local_backward>), bind_local(),
+                              {kJoinsGraphs});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_attn_cuda_self_referential_forward,
     (self_referential<read_self_referential_forward, self_referential_forward>),
-    bind_self_referential());
+    bind_self_referential(), {kJoinsGraphs});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_attn_cuda_self_referential_backward,
     (self_referential<read_self_referential_backward, self_referential_backward>),
-    bind_self_referential());
+    bind_self_referential(), {kJoinsGraphs});
 
 }  // namespace jax_attn::cuda

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <future>
+#include <optional>
 
 #include "common/descriptor_bindings.h"
 #include "cuda/device.h"
@@ -33,7 +34,7 @@ using Grid = std::array<int64_t, kAxes>;
 int64_t local_workspace_words(const std::array<AxisRule, kAxes>& rules, Grid queries, Grid keys,
                               Grid bias_shape, int64_t heads, int64_t kv_heads, int64_t head_dim,
                               int64_t value_dim, int64_t additional, bool has_globals,
-                              bool is_backward) {
+                              bool is_backward, std::optional<int64_t> examples) {
   LocalAttention p{};
   for (int a = 0; a < kAxes; ++a) {
     p.rules[a] = rules[a];
@@ -46,7 +47,7 @@ int64_t local_workspace_words(const std::array<AxisRule, kAxes>& rules, Grid que
   p.head_dim = head_dim;
   p.value_dim = value_dim;
   p.additional = additional;
-  return WorkspacePlan(p, has_globals, is_backward).words_per_example();
+  return WorkspacePlan(p, has_globals, is_backward).words_per_example(examples);
 }
 
 int64_t recurrence_workspace_words(int64_t heads, int64_t dim, int64_t output_dim,
@@ -98,7 +99,7 @@ PYBIND11_MODULE(_cuda, module) {
       [](int device) { cuda::on_device<cuda::load_recurrence_kernels>(device); }, "device"_a);
   module.def("local_workspace_words", cuda::local_workspace_words, py::kw_only(), "rules"_a,
              "queries"_a, "keys"_a, "bias_shape"_a, "heads"_a, "kv_heads"_a, "head_dim"_a,
-             "value_dim"_a, "additional"_a, "has_globals"_a, "is_backward"_a);
+             "value_dim"_a, "additional"_a, "has_globals"_a, "is_backward"_a, "examples"_a);
   module.def("recurrence_workspace_words", cuda::recurrence_workspace_words, py::kw_only(),
              "heads"_a, "dim"_a, "output_dim"_a, "is_backward"_a);
 }

@@ -4,8 +4,8 @@
 
 namespace jax_attn::cuda {
 
-__global__ void probe() {}
+__global__ void probe(int) {}
 
-const void* probe_kernel() { return reinterpret_cast<const void*>(probe); }
+void (*const probe_kernel)(int) = probe;
 
 }  // namespace jax_attn::cuda

@@ -2,8 +2,8 @@
 
 namespace jax_attn::cuda {
 
-// A kernel that is never launched, in a file of its own so that it loads at once. All are built for
-// the same architectures, so where this one loads the others do.
-const void* probe_kernel();
+// A kernel that does nothing, in a file of its own so that it loads at once. All are built for the
+// same architectures, so where this one loads the others do.
+extern void (*const probe_kernel)(int);
 
 }  // namespace jax_attn::cuda

@@ -44,14 +44,14 @@ JAX_ATTN_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a copy, or to write zeros without reading unless `real`. L2 fetches the whole line, whose
-// rest is another head's or the next step's. Only copies of 16 bytes can bypass L1.
+// Starts a copy that reads `read_bytes`, and writes zeros after those. L2 fetches the whole line,
+// whose rest is another head's or the next step's. Only copies of 16 bytes can bypass L1.
 template <int kBytes>
-JAX_ATTN_DEVICE void copy_async(void* shared, const void* global, bool real) {
-#define JAX_ATTN_COPY(cache)                                                                   \
-  asm volatile("cp.async." cache ".shared.global.L2::128B [%0], [%1], %2, %3;"                 \
-               :                                                                               \
-               : "r"(shared_address(shared)), "l"(global), "n"(kBytes), "r"(real ? kBytes : 0) \
+JAX_ATTN_DEVICE void copy_async(void* shared, const void* global, int read_bytes) {
+#define JAX_ATTN_COPY(cache)                                                            \
+  asm volatile("cp.async." cache ".shared.global.L2::128B [%0], [%1], %2, %3;"          \
+               :                                                                        \
+               : "r"(shared_address(shared)), "l"(global), "n"(kBytes), "r"(read_bytes) \
                : "memory")
   if constexpr (kBytes == 16) {
     JAX_ATTN_SINCE_SM80(JAX_ATTN_COPY("cg"));
@@ -141,6 +141,12 @@ JAX_ATTN_DEVICE uint16_t to_f16(float x) {
   uint16_t bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
+}
+
+JAX_ATTN_DEVICE float from_f16(uint16_t bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
 }
 
 // Within 2 units in the last place. Denormal results become 0.

@@ -2,19 +2,12 @@
 #pragma once
 
 #include "cuda/copies.cuh"
+#include "cuda/source.h"
 #include "cuda/warp.cuh"
 
 namespace jax_attn::cuda {
 
-constexpr int kChunkBytes = 16;
 constexpr int kNoToken = -1;
-
-// One head's vectors in one example. Token t's is the `chunks` chunks from `base + t * pitch`.
-struct alignas(16) Source {
-  const char* base;
-  uint32_t pitch;
-  int chunks;
-};
 
 // Rows of 16-byte chunks, permuted within each 128-byte line so that the same chunk of eight
 // adjacent rows lies in eight different groups of banks.

@@ -14,7 +14,7 @@ from jax_attn._ops.windowed import windowed_attention
 from jax_attn.masked import MaskedBatch, Packed, batched, pack, unpack
 from jax_attn.models._torch_weights import load_torch_weights
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "MaskedBatch",

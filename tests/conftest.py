@@ -1,14 +1,22 @@
 import gc
+import os
 
 import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from tests.support.backends import EXACT_TARGETS, HOST_TARGETS, ON_GPU, TARGETS, selected
+from tests.support.backends import (
+    EXACT_TARGETS,
+    HOST_TARGETS,
+    IS_GPU_CHECK,
+    ON_GPU,
+    TARGETS,
+    selected,
+)
 
 pytest.register_assert_rewrite("tests.support.accuracy")
 
-collect_ignore_glob = [] if ON_GPU else ["cuda/test_*on_a_gpu.py"]
+collect_ignore_glob = [] if IS_GPU_CHECK else ["cuda/test_*on_a_gpu.py"]
 
 # Most of the suite's time goes to tracing and lowering. These two take a tenth off it.
 gc.set_threshold(200_000, 20, 20)
@@ -56,6 +64,16 @@ def _release_executables():
     """Each compiled program maps memory, and a process may hold only so many mappings."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=ON_GPU and "PYTEST_XDIST_WORKER" in os.environ)
+def _end_a_spoilt_worker():
+    """After a fault on a GPU every call of the process fails. xdist starts another in its place."""
+    yield
+    try:
+        jax.device_put(0, jax.devices("cuda")[0]).block_until_ready()
+    except RuntimeError:
+        os._exit(1)
 
 
 def pytest_collection_modifyitems(items):

@@ -100,8 +100,8 @@ class LocalBackwardWorker {
         std::fill_n(cotangent, width, 0.0f);
       } else {
         lse_[lane] = lse;
-        baselines_[lane] =
-            dot(cotangent, outputs + lane * width, width) - call_.cotangents.lse[tile.rows[lane]];
+        baselines_[lane] = dot(cotangent, outputs + lane * width, width) -
+                           (call_.cotangents.lse ? call_.cotangents.lse[tile.rows[lane]] : 0);
       }
     }
     transpose(cotangents, lanes_, width, cotangent_columns_.data(), 1.0f);

@@ -39,7 +39,7 @@ Plan::Plan(const LocalAttention& problem, int vector_width)
   head_layouts_.resize(problem.examples * problem.heads);
   for (size_t i = 0; i < head_layouts_.size(); ++i) {
     Extents dilation;
-    for (int a = 0; a < kAxes; ++a) dilation[a] = greater(problem.dilation[i * kAxes + a], 1);
+    for (int a = 0; a < kAxes; ++a) dilation[a] = problem.dilation_of(i, a);
     const auto [entry, is_new] = layouts_.try_emplace(dilation);
     head_layouts_[i] = &entry->second;
     if (!is_new) continue;
@@ -148,10 +148,10 @@ Run Plan::halo(int64_t example, int axis, const Run& queries) const {
   if (begin >= end) return {0, 1, 0};
   const int64_t step = queries.step, group = queries[begin] % step;
   const int64_t members = ceil_div(frame(example, axis).extent - group, step);
-  const AxisRule& rule = problem_.rules[axis];
+  const Window window(problem_.rules[axis]);
   const Interval ranks =
-      intersect({key_ranks(rule, queries[begin] / step, members).begin,
-                 key_ranks(rule, queries[end - 1] / step, members).end},
+      intersect({window.keys(queries[begin] / step, members).begin,
+                 window.keys(queries[end - 1] / step, members).end},
                 {ceil_div(present.begin - group, step), ceil_div(present.end - group, step)});
   return {group + ranks.begin * step, step, ranks.size()};
 }

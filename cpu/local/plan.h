@@ -72,9 +72,7 @@ class Plan {
   std::array<Panel, kPanelsPerRound> panels(const Block& block, int64_t round) const;
 
  private:
-  const AxisFrame& frame(int64_t example, int axis) const {
-    return problem_.frames[example * kAxes + axis];
-  }
+  AxisFrame frame(int64_t example, int axis) const { return problem_.frame(example, axis); }
   const Layout& layout(int64_t example, int64_t head) const {
     return *head_layouts_[example * problem_.heads + head];
   }

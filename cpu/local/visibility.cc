@@ -38,7 +38,7 @@ void Visibility::find_rows() {
   const auto [run0, run1, run2] = panel_.keys;  // copies, which the stores below cannot alias
   const int64_t kv_heads = p.kv_heads;
   const int64_t example = block_->example, kv_head = block_->head / p.heads_per_kv_head();
-  const AxisFrame* frames = p.frames + example * kAxes;
+  const AxisFrame frames[] = {p.frame(example, 0), p.frame(example, 1), p.frame(example, 2)};
   const bool additional = panel_.set == KeySet::kAdditional;
   const uint8_t* real = additional ? p.additional_mask : p.token_mask;
   // Global keys come once, in their own panels.
@@ -100,14 +100,15 @@ void Visibility::find_intervals(int axis) {
     return;
   }
 
-  const int64_t extent = problem_->frames[block_->example * kAxes + axis].extent;
+  const int64_t extent = problem_->frame(block_->example, axis).extent;
   const int64_t group = keys.first % keys.step, first_key = keys.first / keys.step;
   const int64_t first_query = (queries.first - group) / keys.step;
   const int64_t members = ceil_div(extent - group, keys.step);
+  const Window window(rule);
   Interval displacements = kNothing;
   for (int64_t i = 0; i < queries.count; ++i) {
     const int64_t rank = first_query + i;
-    const Interval ranks = rank >= 0 && rank < members ? key_ranks(rule, rank, members) : kNothing;
+    const Range ranks = rank >= 0 && rank < members ? window.keys(rank, members) : Range{};
     intervals[i] = intersect(intervals[i], {ranks.begin - first_key, ranks.end - first_key});
     if (intervals[i].size() == 0) continue;
     const int64_t origin = i & -block_->tile[axis];  // a tile's sides are powers of two

@@ -51,7 +51,8 @@ class RecurrenceBackwardWorker {
     cotangent_.rewind();
 
     matrix_.load(call_.final_state + offset);
-    cotangent_.load(call_.final_state_cotangent + offset);
+    call_.final_state_cotangent ? cotangent_.load(call_.final_state_cotangent + offset)
+                                : cotangent_.clear();
     for (Interval episode = sequence.episode_until(p_.length);;) {
       undo_episode(sequence, episode);
       float* sum =

@@ -14,10 +14,7 @@ template <class C>
 class Backward {
  public:
   JAX_ATTN_DEVICE Backward(const Pass& pass, Shared<C>& shared)
-      : pass_(pass),
-        shared_(shared),
-        rows_(pass, shared),
-        features_(pass, shared.item.head, rows_) {}
+      : pass_(pass), shared_(shared), rows_(pass, shared), features_(pass, rows_) {}
 
   JAX_ATTN_DEVICE void run() {
     if constexpr (!kRowsAreKeys) {
@@ -41,7 +38,7 @@ class Backward {
 
  private:
   using Pairs = typename C::Pairs;
-  static constexpr bool kRowsAreKeys = C::kRole == Role::kKeyGradient;
+  static constexpr bool kRowsAreKeys = C::kRowsAreKeys;
   static constexpr bool kMaySumBias = C::kGeneral && !kRowsAreKeys;
 
   JAX_ATTN_DEVICE bool sums_bias(const TokenSet& leg) const {
@@ -83,7 +80,7 @@ class Backward {
     if (!C::kGeneral || !features_.has_dropout()) {
       gradients.for_each(through_softmax);
     } else if constexpr (C::kGeneral) {
-      features_.draw_dropout(stage.traits, [&](bool is_kept, int r, int j) {
+      features_.draw_dropout(stage, [&](bool is_kept, int r, int j) {
         through_softmax(is_kept ? gradients(r, j) * features_.dropout_gain() : 0, r, j);
         if (!is_kept) weights(r, j) = 0;
       });

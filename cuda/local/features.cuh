@@ -13,8 +13,8 @@ class Features {
   using Pairs = typename C::Pairs;
   using Columns = ColumnTraits<C::kColumns>;
 
-  JAX_ATTN_DEVICE Features(const Pass& pass, const Head& head, const Rows<C>& rows)
-      : problem_(pass.problem), head_(head), row_(rows.traits) {}
+  JAX_ATTN_DEVICE Features(const Pass& pass, const Rows<C>& rows)
+      : problem_(pass.problem), row_(rows.traits) {}
 
   JAX_ATTN_DEVICE bool has_softcap() const { return problem_.score.softcap != 0; }
   JAX_ATTN_DEVICE bool has_dropout() const { return problem_.dropout_seeds; }
@@ -35,7 +35,7 @@ class Features {
   JAX_ATTN_DEVICE void add_bias(Pairs& scores, const TokenSet& leg, const Columns& columns) const {
     if (!problem_.inputs.bias || leg.layout != Layout::kWindow) return;
     const uint32_t count = static_cast<uint32_t>(problem_.bias_count());
-    const float* table = problem_.inputs.bias + int64_t{head_.number} * count;
+    const float* table = problem_.inputs.bias + int64_t{columns.query_head} * count;
     uint32_t labels[Pairs::kRows];
     unrolled<Pairs::kRows>([&](int r) { labels[r] = Rows<C>::of_row(r, row_.bias_label); });
     scores.for_each([&](float& score, int r, int j) {
@@ -45,11 +45,17 @@ class Features {
 
   // Calls `body(is_kept, r, j)` for each pair.
   template <class Body>
-  JAX_ATTN_DEVICE void draw_dropout(const Columns& columns, Body body) const {
+  JAX_ATTN_DEVICE void draw_dropout(const Stage<C>& stage, Body body) const {
     uint32_t codes[Pairs::kRows];
-    unrolled<Pairs::kRows>([&](int r) { codes[r] = Rows<C>::of_row(r, row_.dropout_code); });
+    unrolled<Pairs::kRows>([&](int r) {
+      if constexpr (C::kRowsAreKeys) {
+        codes[r] = stage.row_dropout_codes[C::first_row() + Pairs::row(r)];
+      } else {
+        codes[r] = Rows<C>::of_row(r, row_.dropout_code);
+      }
+    });
     unrolled<Pairs::kWidth>([&](int j) {
-      const uint32_t code = columns.dropout_codes[Pairs::column(j)];
+      const uint32_t code = stage.traits.dropout_codes[Pairs::column(j)];
       unrolled<Pairs::kRows>(
           [&](int r) { body(is_kept(codes[r], code, problem_.score.dropout_threshold), r, j); });
     });
@@ -62,7 +68,6 @@ class Features {
 
  private:
   const LocalAttention& problem_;
-  const Head& head_;
   const Traits row_;
 };
 

@@ -9,7 +9,7 @@ namespace jax_attn::cuda {
 template <class C>
 JAX_ATTN_DEVICE void attend(const Pass& pass, Shared<C>& shared) {
   const Rows<C> queries(pass, shared);
-  const Features<C> features(pass, shared.item.head, queries);
+  const Features<C> features(pass, queries);
   const float scale = pass.problem.score.scale;
   // The plain kernels leave the scale to the softmax, where it costs nothing.
   Softmax<C> softmax(C::kGeneral ? 1 : scale, shared.softmax);
@@ -28,7 +28,7 @@ JAX_ATTN_DEVICE void attend(const Pass& pass, Shared<C>& shared) {
     softmax.update(scores, out);
     if constexpr (C::kGeneral) {
       if (features.has_dropout()) {
-        features.draw_dropout(stage.traits, [&](bool is_kept, int r, int j) {
+        features.draw_dropout(stage, [&](bool is_kept, int r, int j) {
           if (!is_kept) scores(r, j) = 0;
         });
       }

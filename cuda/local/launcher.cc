@@ -11,12 +11,11 @@ namespace {
 // Wide tiles multiply faster, and are worth this many times the pairs.
 constexpr double kWideAllowance = 1.15;
 
-KernelSet kernels_for(Element element, bool is_exact) {
+KernelSet kernels_for(Element element, bool is_exact, int architecture) {
   const KernelSet kernels = element == Element::kFloat16    ? kernel_set<Float16>()
                             : element == Element::kBFloat16 ? kernel_set<BFloat16>()
                             : is_exact                      ? kernel_set<Tf32x3>()
                                                             : kernel_set<Tf32>();
-  const int architecture = code_architecture();
   if (architecture < kernels.architecture) {
     throw std::invalid_argument("this GPU runs kernels built for sm_" +
                                 std::to_string(architecture) + ", which take float16 alone");
@@ -26,7 +25,7 @@ KernelSet kernels_for(Element element, bool is_exact) {
 
 bool is_plain(const LocalAttention& p) {
   return !p.token_mask && !p.segment_ids && !p.global_mask && !p.additional && !p.inputs.bias &&
-         !p.dropout_seeds && p.score.softcap == 0 && p.score.scale > 0 &&
+         !p.dropout_seeds && !p.dilation && p.score.softcap == 0 && p.score.scale > 0 &&
          std::isnormal(2 * p.score.scale);
 }
 
@@ -38,10 +37,25 @@ int stage_count(const TiledKernel& kernel, const Device& device) {
   return blocks(2) >= std::min(blocks(1), 2) ? 2 : 1;
 }
 
+// Fills in `cuts` and `items`, for rows that are the whole of their arrays.
+void cut_rows(Pass& pass) {
+  const TokenSet& rows = pass.rows;
+  uint32_t later_tiles = 1;
+  for (int a = kAxes - 1; a >= 0; --a) {
+    const Divisor step(rows.layout == Layout::kWindow ? pass.problem.rules[a].dilation : 1);
+    Cut& cut = pass.cuts[a] = {0, rows.extents[a], step, {}, Divisor(later_tiles)};
+    const uint32_t tiles = cut.count_tiles(rows.shape.bits[a]);
+    cut.tiles = Divisor(tiles);
+    later_tiles *= tiles;
+  }
+  const int parts = pass.splitting.parts(rows.count);
+  pass.items = {later_tiles * parts, Divisor(parts), rows.count};
+}
+
 }  // namespace
 
 void load_local_kernels(Element element, bool exact_float32) {
-  const KernelSet kernels = kernels_for(element, exact_float32);
+  const KernelSet kernels = kernels_for(element, exact_float32, code_architecture());
   for (Role role : {Role::kForward, Role::kQueryGradient, Role::kKeyGradient}) {
     for (Variant variant : {Variant::kPlain, Variant::kWide, Variant::kGeneral}) {
       for (int dim = kLeastDim; dim <= kMaxDim; dim *= 2)
@@ -58,19 +72,18 @@ Launcher::Launcher(const LocalAttention& problem, const LaunchRule& rule,
                    const Workspace& workspace, const Device& device, bool is_backward)
     : p_(problem),
       device_(device),
-      dilation_{greater(rule.dilation0, 1), greater(rule.dilation1, 1), greater(rule.dilation2, 1)},
-      kernels_(kernels_for(problem.element, rule.exact_float32)),
+      kernels_(kernels_for(problem.element, rule.exact_float32, device.code_architecture())),
       plan_(problem, problem.global_mask, is_backward),
-      scratch_(plan_.divide(workspace)) {
+      workspace_(plan_.divide(workspace)) {
   if (!p_.global_mask) return;
   device_.launch(list_global_tokens, p_.examples, kListingThreads,
-                 kListingThreads / 32 * sizeof(int), {p_, scratch_});
+                 kListingThreads / 32 * sizeof(int), {p_, workspace_.scratch});
 }
 
 void Launcher::gather_statistics(const LocalBackward& call) const {
   const int64_t count = p_.examples * p_.query_count() * p_.heads;
   launch_flat(kernels_.statistics, kStatisticsThreads * count,
-              {call.results, call.cotangents, scratch_.statistics, count, p_.value_dim});
+              {call.results, call.cotangents, workspace_.scratch.statistics, count, p_.value_dim});
 }
 
 void Launcher::run(Role role, const std::optional<TokenSet>& rows,
@@ -79,10 +92,15 @@ void Launcher::run(Role role, const std::optional<TokenSet>& rows,
   if (!rows) return;
   Pass pass = {};
   pass.problem = p_;
-  pass.scratch = scratch_;
+  for (int a = 0; a < kAxes; ++a) pass.windows[a] = Window(p_.rules[a]);
+  pass.group = Divisor(p_.heads_per_kv_head());
+  pass.scratch = workspace_.scratch;
   pass.rows = *rows;
   pass.results = results;
   pass.sums_bias = bias_gradient;
+  const bool has_own_dilations = p_.dilation && rows->layout == Layout::kWindow;
+  pass.rows_depend_on_operands = has_own_dilations || rows->layout == Layout::kGlobal;
+  pass.has_rounds = has_own_dilations && !rows->are_queries && p_.heads != p_.kv_heads;
   for (const auto& leg : legs) {
     if (leg) pass.legs[pass.leg_count++] = *leg;
   }
@@ -95,15 +113,18 @@ void Launcher::run(Role role, const std::optional<TokenSet>& rows,
     leg.shape =
         leg.layout == Layout::kWindow ? tiling.columns : tile_whole(leg, kernel.blocking.columns);
   }
-  share_out(pass, tiling.row_tiles);
+  const int64_t blocks_per_head = share_out(pass, tiling.row_tiles);
 
-  const int64_t heads = p_.examples * p_.heads, blocks = heads * pass.blocks_per_head;
-  if (bias_gradient) device_.clear(scratch_.bias_sums, blocks * p_.bias_count() * sizeof(float));
-  device_.launch(kernel.entry, blocks, kernel.threads(), kernel.shared_bytes(pass.stages), pass);
-  if (pass.needs_merging(pass.splitting.most)) merge(pass);
+  float* bias_sums = pass.scratch.bias_sums;
+  const int64_t heads = p_.examples * results.heads.value(), blocks = heads * blocks_per_head;
+  if (bias_gradient) device_.clear(bias_sums, blocks * p_.bias_count() * sizeof(float));
+  for (; pass.round < (pass.has_rounds ? p_.heads_per_kv_head() : 1); ++pass.round) {
+    device_.launch(kernel.entry, blocks, kernel.threads(), kernel.shared_bytes(pass.stages), pass);
+  }
+  if (pass.splitting.most > 1) merge(pass);
   if (bias_gradient) {
     launch_flat(sum_bias_copies, heads * p_.bias_count(),
-                {scratch_.bias_sums, bias_gradient, heads, pass.blocks_per_head, p_.bias_count()});
+                {bias_sums, bias_gradient, heads, blocks_per_head, p_.bias_count()});
   }
 }
 
@@ -128,37 +149,37 @@ Launcher::Choice Launcher::choose(Role role, const Pass& pass) const {
 Launcher::Choice Launcher::tile(const TiledKernel& kernel, const Pass& pass) const {
   const Blocking& sizes = kernel.blocking;
   if (pass.rows.layout == Layout::kWindow) {
-    return {kernel,
-            tile_windows(p_, dilation_, pass.rows, sizes.rows, pass.legs[0], sizes.columns)};
+    return {kernel, tile_windows(p_, pass.rows, sizes.rows, pass.legs[0], sizes.columns)};
   }
   const TileShape shape = tile_whole(pass.rows, sizes.rows);
   return {kernel, {shape, {}, tile_count(pass.rows, shape), 0}};
 }
 
-// Columns are split only while the device has multiprocessors to spare.
-void Launcher::share_out(Pass& pass, int64_t row_tiles) const {
-  const int64_t filling = blocks_to_fill(4, p_.heads);
+// Gives the blocks for each head. Columns are split only while multiprocessors would be idle.
+int64_t Launcher::share_out(Pass& pass, int64_t row_tiles) const {
+  const int64_t heads = pass.results.heads.value(), filling = blocks_to_fill(4, heads);
   // Global tokens usually fit one tile, and may fill them all.
   const bool is_listed = pass.rows.layout == Layout::kGlobal;
   const int64_t usual_tiles = is_listed ? 1 : std::max<int64_t>(row_tiles, 1);
-  Splitting& splitting = pass.splitting = plan_.splitting(pass.rows.layout, pass.rows.are_queries);
+  Splitting& splitting = pass.splitting = plan_.splitting(pass.rows, workspace_);
   splitting.most = static_cast<int>(lesser(splitting.most, ceil_div(filling, usual_tiles)));
+  if (!is_listed) splitting.most = pass.has_rounds ? 1 : splitting.parts(pass.rows.count);
+  cut_rows(pass);
 
-  int64_t blocks = row_tiles * splitting.most;
-  if (is_listed) blocks = std::min(blocks, filling);
+  int64_t blocks = is_listed ? std::min(row_tiles * splitting.most, filling) : pass.items.count;
   if (pass.sums_bias) blocks = std::min({blocks, plan_.bias_copies(), 4 * filling});
-  const int64_t grid_limit = greater(INT32_MAX / (p_.examples * p_.heads), 1);
-  pass.blocks_per_head = static_cast<int>(std::min(blocks, grid_limit));
+  blocks = std::min(blocks, greater(INT32_MAX / (p_.examples * heads), 1));
+  pass.blocks_per_head = Divisor(blocks);
+  return blocks;
 }
 
 void Launcher::merge(Pass pass) const {
-  const int32_t* extents = pass.rows.extents;
-  const int64_t rows =
-      lesser(int64_t{extents[0]} * extents[1] * extents[2], pass.splitting.capacity);
+  const int64_t heads = pass.results.heads.value();
+  const int64_t rows = lesser(pass.rows.count, pass.splitting.capacity);
   const int64_t needed = ceil_div(rows * pass.results.partial_offset(p_, 2) / 8, kFlatThreads);
-  pass.blocks_per_head = static_cast<int>(std::min(needed, blocks_to_fill(8, pass.results.heads)));
-  device_.launch(kernels_.merge, p_.examples * pass.results.heads * pass.blocks_per_head,
-                 kFlatThreads, 0, pass);
+  const int64_t blocks = std::min(needed, blocks_to_fill(8, heads));
+  pass.blocks_per_head = Divisor(blocks);
+  device_.launch(kernels_.merge, p_.examples * heads * blocks, kFlatThreads, 0, pass);
 }
 
 // The blocks for each example and head that give every multiprocessor `waves` of them.

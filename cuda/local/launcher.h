@@ -35,7 +35,7 @@ class Launcher {
 
   Choice choose(Role role, const Pass& pass) const;
   Choice tile(const TiledKernel& kernel, const Pass& pass) const;
-  void share_out(Pass& pass, int64_t row_tiles) const;
+  int64_t share_out(Pass& pass, int64_t row_tiles) const;
   void merge(Pass pass) const;
   int64_t blocks_to_fill(int waves, int64_t heads) const;
 
@@ -44,10 +44,9 @@ class Launcher {
 
   const LocalAttention& p_;
   const Device& device_;
-  const std::array<int64_t, kAxes> dilation_;
   const KernelSet kernels_;
   const WorkspacePlan plan_;
-  const Scratch scratch_;
+  const WorkspaceParts workspace_;
 };
 
 }  // namespace jax_attn::cuda

@@ -40,6 +40,8 @@ void check_limits(const LocalAttention& p, std::initializer_list<const void*> ot
   }
   require(fits(p.queries) && fits(p.keys) && fits(p.bias_shape) && p.additional <= kMaxTokens,
           "an example must have at most 2^30 tokens, and a bias table as many entries");
+  require(p.query_count() <= kMaxTokens / p.heads_per_kv_head(),
+          "a key head must have at most 2^30 queries in an example");
   require(p.heads * kMaxDim * sizeof(float) <= UINT32_MAX, "there must be fewer than 2^22 heads");
   require(p.examples <= INT32_MAX / p.heads, "batch times heads must be below 2^31");
 

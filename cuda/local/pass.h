@@ -8,7 +8,9 @@
 
 #include <cstdint>
 
+#include "common/divisor.h"
 #include "common/local_attention.h"
+#include "cuda/source.h"
 
 namespace jax_attn::cuda {
 
@@ -40,7 +42,8 @@ struct TokenSet {
   bool are_queries;
   bool skips_global;       // global tokens are another set's
   int32_t extents[kAxes];  // of the arrays
-  const void* arrays[2];   // queries and the output's cotangent, or keys and values
+  int32_t count;           // their product
+  Source arrays[2];        // queries and the output's cotangent, or keys and values, from the start
   TileShape shape;
 };
 
@@ -48,7 +51,7 @@ struct TokenSet {
 struct RowResults {
   void* arrays[2];  // of head_dim and of value_dim elements
   float* lse;
-  int heads;  // the query heads that share one of these are summed
+  Divisor heads;  // of the rows. A key head sums over the query heads that share it
 
   // A partial result is a row of floats: each array's elements, then the log-sum-exp.
   JAX_ATTN_INLINE int partial_offset(const LocalAttention& p, int part) const {
@@ -64,12 +67,32 @@ struct RowResults {
 // part of the columns. Only the device knows how many global tokens there are, and so how many
 // parts fit.
 struct Splitting {
-  int64_t capacity;  // partial results for each example and query head
+  int64_t capacity;  // partial results for each example and head of the rows
   int most;
 
   JAX_ATTN_INLINE int parts(int64_t rows) const {
     return most == 1 || rows == 0 ? 1 : static_cast<int>(greater(lesser(capacity / rows, most), 1));
   }
+};
+
+// How the rows are cut into tiles along one axis. Tiles take the dilation groups in turn.
+struct Cut {
+  int first, length;  // of the list's ranks or the array's places
+  Divisor step;
+  Divisor tiles, later_tiles;  // along this axis, and in a box of the axes after it
+
+  // Of 2^bits members each. None is empty.
+  JAX_ATTN_INLINE uint32_t count_tiles(int bits) const {
+    const uint32_t whole = (length / step >> bits) * step.value();
+    return whole + lesser(length - (whole << bits), step.value());
+  }
+};
+
+// A head's items: each part of each tile of rows.
+struct Items {
+  uint32_t count;
+  Divisor parts;
+  int rows;
 };
 
 // A query's log-sum-exp, and the sum that the softmax's gradient subtracts. The first is +inf for a
@@ -89,7 +112,7 @@ struct GlobalList {
   // How many lie before each place, and then in all.
   JAX_ATTN_INLINE int32_t* before() const { return words + length; }
 
-  JAX_ATTN_INLINE Interval ranks(Interval places) const {
+  JAX_ATTN_INLINE Range ranks(Interval places) const {
     return {before()[greater(lesser(places.begin, length), 0)],
             before()[greater(lesser(places.end, length), 0)]};
   }
@@ -99,8 +122,8 @@ struct GlobalList {
 struct Scratch {
   int32_t* global_lists;        // [examples, GlobalList::word_count]
   QueryStatistics* statistics;  // [examples, *queries, heads]
-  float* partials;              // [examples, heads, Splitting::capacity, partial_width]
   float* bias_sums;             // [examples, heads, blocks_per_head, *bias_shape]
+  float* partials;              // [examples, the rows' heads, Splitting::capacity, partial_width]
 
   JAX_ATTN_INLINE GlobalList global_list(const LocalAttention& p, int64_t example) const {
     return {global_lists + example * GlobalList::word_count(p.keys[2]), p.keys[2]};
@@ -109,18 +132,28 @@ struct Scratch {
 
 struct Pass {
   LocalAttention problem;
+  Window windows[kAxes];
+  Divisor group;  // the query heads that share a key head
   Scratch scratch;
   TokenSet rows, legs[kMaxLegs];
   int leg_count;
   RowResults results;
   Splitting splitting;
   bool sums_bias;
-  int blocks_per_head;  // they take the head's items in turn, however many there are
+  Divisor blocks_per_head;  // they take the head's items in turn, however many there are
   int stages;  // column tiles in shared memory: 2 overlap copies with products, 1 saves room
 
-  JAX_ATTN_INLINE bool needs_merging(int parts) const {
-    return parts > 1 || results.heads != problem.heads;
-  }
+  // The host can read neither the list of global tokens nor each head's own dilation. Where the
+  // rows depend on those, each block finds these two again.
+  Cut cuts[kAxes];
+  Items items;
+  bool rows_depend_on_operands;
+
+  // Query heads of different dilations cut their key head into different tiles, so no one block can
+  // sum over them. There is then a launch for each head of a group, its *round*. The first head of
+  // each dilation takes all that have it, and adds to the results of the rounds before.
+  bool has_rounds;
+  int round;
 };
 
 }  // namespace jax_attn::cuda

@@ -21,11 +21,22 @@ struct Sets {
 
   Sets(const LocalAttention& p, const void* d_out) {
     const LocalInputs& in = p.inputs;
-    const auto on_grid = [](Layout layout, bool are_queries, bool skips_global,
-                            const int64_t (&n)[kAxes], const void* first, const void* second) {
-      const auto narrow = [&](int a) { return static_cast<int32_t>(n[a]); };
-      return TokenSet{layout,          are_queries, skips_global, {narrow(0), narrow(1), narrow(2)},
-                      {first, second}, {}};
+    const auto on_grid = [&](Layout layout, bool are_queries, bool skips_global,
+                             const int64_t (&n)[kAxes], const void* first, const void* second) {
+      const auto narrow = [](int64_t size) { return static_cast<int32_t>(size); };
+      const auto source = [&](const void* array, int64_t dim) {
+        const int64_t bytes = dim * element_bytes(p.element);
+        return Source{static_cast<const char*>(array),
+                      static_cast<uint32_t>((are_queries ? p.heads : p.kv_heads) * bytes),
+                      narrow(bytes / kChunkBytes)};
+      };
+      return TokenSet{layout,
+                      are_queries,
+                      skips_global,
+                      {narrow(n[0]), narrow(n[1]), narrow(n[2])},
+                      narrow(n[0] * n[1] * n[2]),
+                      {source(first, p.head_dim), source(second, p.value_dim)},
+                      {}};
     };
     const bool has_globals = p.global_mask, projected = in.global_key;
     queries = on_grid(Layout::kWindow, true, has_globals, p.queries, in.query, d_out);
@@ -55,8 +66,7 @@ void local_forward(const LocalForward& call, const LaunchRule& rule, const Works
   const Launcher launcher(p, rule, workspace, device, false);
   const Sets s(p, nullptr);
 
-  const RowResults results = {
-      {nullptr, call.results.out}, call.results.lse, static_cast<int>(p.heads)};
+  const RowResults results = {{nullptr, call.results.out}, call.results.lse, Divisor(p.heads)};
   launcher.run(Role::kForward, s.queries, {s.keys, s.global_keys, s.additional}, results);
   launcher.run(Role::kForward, s.global_queries, {s.keys_for_globals, s.additional}, results);
 }
@@ -74,12 +84,12 @@ void local_backward(const LocalBackward& call, const LaunchRule& rule, const Wor
 
   const auto for_queries = [&](const MaybeSet& rows, std::initializer_list<MaybeSet> legs,
                                void* d_query, float* d_bias) {
-    const RowResults results = {{d_query, nullptr}, nullptr, static_cast<int>(p.heads)};
+    const RowResults results = {{d_query, nullptr}, nullptr, Divisor(p.heads)};
     launcher.run(Role::kQueryGradient, rows, legs, results, d_bias);
   };
   const auto for_keys = [&](const MaybeSet& rows, std::initializer_list<MaybeSet> legs, void* d_key,
                             void* d_value) {
-    const RowResults results = {{d_key, d_value}, nullptr, static_cast<int>(p.kv_heads)};
+    const RowResults results = {{d_key, d_value}, nullptr, Divisor(p.kv_heads)};
     launcher.run(Role::kKeyGradient, rows, legs, results);
   };
 

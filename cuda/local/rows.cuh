@@ -18,7 +18,8 @@ class Rows {
           item_.rows[a].present_begin <= member(a) && member(a) < item_.rows[a].present_end;
     });
     if constexpr (C::kGeneral) {
-      if (is_present) traits = read_traits(pass, item_, pass.rows, token);
+      const uint32_t query_head = query_head_number(pass, item_.head);
+      if (is_present) traits = read_traits(pass, item_, pass.rows, token, query_head);
     } else {
       traits.is_real = is_present;
     }
@@ -28,7 +29,7 @@ class Rows {
     constexpr int kArrays = C::kRowArrays / C::kShares;
     const int first = warp() % C::kShares;
     Source sources[kArrays];
-    unrolled<kArrays>([&](int i) { sources[i] = source(pass, item_.head, pass.rows, first + i); });
+    unrolled<kArrays>([&](int i) { sources[i] = source(item_.head, pass.rows, first + i); });
     gather<C::kWarpRows, kArrays>(shared.rows + first, sources, C::first_row(), index_);
   }
 
@@ -42,12 +43,16 @@ class Rows {
     return __shfl_sync(kAllLanes, value, C::Pairs::row(r));
   }
 
+  JAX_ATTN_DEVICE uint32_t dropout_code(uint32_t query_head) const {
+    const Token<true> token = row_token<true>(pass_, item_, C::own_row());
+    return cuda::dropout_code(pass_, item_, pass_.rows, token, query_head);
+  }
+
   // For rows that are queries.
   JAX_ATTN_DEVICE QueryStatistics statistics(int r) const {
-    const int64_t heads = pass_.problem.heads, index = of_row(r, index_);
+    const int heads = pass_.results.heads.value(), index = of_row(r, index_);
     if (index == kNoToken) return {kInfinity, 0};
-    return pass_.scratch
-        .statistics[first_entry(pass_, item_.head, pass_.rows, heads) + index * heads];
+    return pass_.scratch.statistics[entry_of(item_.head, pass_.rows, index, heads)];
   }
 
   // Stores row r of `sums`, times `factor`, as the results' array `which`. A row that is not real
@@ -62,9 +67,13 @@ class Rows {
       if (!target.exists || at >= dim) return;
       if (target.is_partial) {
         octet.store<Float32>(pass_.scratch.partials, target.entry + at);
-      } else {
-        octet.store<typename C::Math>(pass_.results.arrays[which], target.entry * dim + at);
+        return;
       }
+      void* array = pass_.results.arrays[which];
+      if (C::kGeneral && C::kRowsAreKeys && pass_.round > 0) {
+        octet += Octet::load<typename C::Math>(array, target.entry * dim + at);
+      }
+      octet.store<typename C::Math>(array, target.entry * dim + at);
     });
   }
 
@@ -85,8 +94,8 @@ class Rows {
   JAX_ATTN_DEVICE Target find_target(int r, int part) const {
     const auto token = row_token<C::kGeneral>(pass_, item_, C::first_row() + C::Pairs::row(r));
     const RowResults& results = pass_.results;
-    Target target = {token.index != kNoToken, of_row(r, int{traits.is_real}) != 0,
-                     pass_.needs_merging(item_.parts), 0};
+    Target target = {token.index != kNoToken, of_row(r, int{traits.is_real}) != 0, item_.parts > 1,
+                     0};
     if (target.is_partial) {
       const bool is_listed = C::kGeneral && pass_.rows.layout == Layout::kGlobal;
       const int row = is_listed ? token.ranks[2] - item_.first_listed : token.index;
@@ -95,8 +104,7 @@ class Rows {
       target.entry =
           slot * results.partial_width(pass_.problem) + results.partial_offset(pass_.problem, part);
     } else {
-      target.entry = first_entry(pass_, item_.head, pass_.rows, results.heads) +
-                     int64_t{token.index} * results.heads;
+      target.entry = entry_of(item_.head, pass_.rows, token.index, results.heads.value());
     }
     return target;
   }

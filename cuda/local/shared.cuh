@@ -16,6 +16,7 @@ struct Config {
   using Math = Math_;
   static constexpr Role kRole = kRole_;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
+  static constexpr bool kRowsAreKeys = kRole == Role::kKeyGradient;
   static constexpr int kDim = kDim_, kRowBytes = kDim * Math::kBytes;
 
   static constexpr Blocking kBlocking = blocking(kRole, kVariant, kDim, Math::kBytes);
@@ -27,7 +28,7 @@ struct Config {
 
   // The blocks that a multiprocessor's registers should hold: left to choose, ptxas spills to reach
   // the next number. A thread needs its accumulators, and room for operands and addresses.
-  static constexpr int kSumColumns = kDim / kShares * (kRole == Role::kKeyGradient ? 2 : 1);
+  static constexpr int kSumColumns = kDim / kShares * (kRowsAreKeys ? 2 : 1);
   static constexpr int kPairColumns = kColumns * (kRowArrays + kGeneral);
   static constexpr int kRegisters = kWarpRows * (kSumColumns + kPairColumns) / kLanes +
                                     (kGeneral ? 100 : 72) + (Math::kBytes == 4 ? 16 : 0);
@@ -50,6 +51,7 @@ struct alignas(8) ColumnTraits {
   int32_t segments[kColumns];
   uint32_t dropout_codes[kColumns], bias_labels[kColumns];
   uint32_t first_ranks[kAxes];
+  uint32_t query_head;  // among those of all examples
 };
 
 struct Unused {};
@@ -62,8 +64,10 @@ template <class C>
 struct Stage {
   SharedTile<C::kColumns, C::kRowBytes> tiles[2];
   typename C::Bits in_window[C::kRows];
-  alignas(16) Optional<C::kRole == Role::kKeyGradient, QueryStatistics[C::kColumns]> statistics;
+  alignas(16) Optional<C::kRowsAreKeys, QueryStatistics[C::kColumns]> statistics;
   Optional<C::kGeneral, ColumnTraits<C::kColumns>> traits;
+  // A key's code depends on the query head, which changes as the walk goes on.
+  Optional<C::kGeneral && C::kRowsAreKeys, uint32_t[C::kRows]> row_dropout_codes;
 };
 
 // The box of a leg's columns that each row sees, in members of the leg's runs.

@@ -44,9 +44,9 @@ __global__ void __launch_bounds__(kFlatThreads)
     unrolled<2>([&](int r) {
       if (query(r) >= call.count || lane_in_quad() != quad() / 2) return;
       const float dot = quad() % 2 ? dots[r][2 * r + 1] : dots[r][2 * r];
-      call.statistics[query(r)] =
-          lse[r] == -kInfinity ? QueryStatistics{kInfinity, 0}
-                               : QueryStatistics{lse[r], dot - call.cotangents.lse[query(r)]};
+      const float d_lse = call.cotangents.lse ? call.cotangents.lse[query(r)] : 0;
+      call.statistics[query(r)] = lse[r] == -kInfinity ? QueryStatistics{kInfinity, 0}
+                                                       : QueryStatistics{lse[r], dot - d_lse};
     });
   }
 }

@@ -1,13 +1,20 @@
 #include "cuda/local/tiling.h"
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <limits>
+#include <tuple>
+
+#include "cuda/memo.h"
 
 namespace jax_attn::cuda {
 namespace {
 
 using Bits = std::array<int, kAxes>;
 constexpr int kMaxBits = 7;
+
+std::atomic<int64_t> searches = 0;
 
 int log2(int count) { return __builtin_ctz(count); }
 
@@ -38,30 +45,42 @@ struct AxisCounts {
   int64_t row_tiles[kMaxBits + 1], halo[kMaxBits + 1];  // by the rows' bits
 };
 
-AxisCounts count_axis(const AxisRule& rule, int64_t dilation, int64_t keys, int64_t rows,
-                      const TokenSet& columns, int a) {
-  const int64_t members = ceil_div(keys, dilation), longest = ceil_div(rows, dilation);
-  const auto seen = columns.are_queries ? query_ranks : key_ranks;
+// All that the search depends on along one axis.
+struct AxisProblem {
+  AxisRule rule;
+  int64_t keys, rows, columns;
+
+  auto fields() const {
+    return std::tie(rule.before, rule.after, rule.stride, rule.dilation, rule.shifts, rule.causal,
+                    keys, rows, columns);
+  }
+  bool operator<(const AxisProblem& other) const { return fields() < other.fields(); }
+};
+
+using AxisProblems = std::array<AxisProblem, kAxes>;
+
+AxisCounts count_axis(const AxisProblem& axis, bool rows_are_keys) {
+  const int64_t dilation = axis.rule.dilation, longest = ceil_div(axis.rows, dilation);
+  const int64_t members = std::max<int64_t>(ceil_div(axis.keys, dilation), 1);
+  const auto seen = [&, window = Window(axis.rule)](int64_t rank) {
+    return rows_are_keys ? window.queries(rank, members) : window.keys(rank, members);
+  };
   AxisCounts counts;
   for (int bits = 0; bits <= kMaxBits; ++bits) {
-    const int64_t size = 1 << bits, first = std::max<int64_t>(members - 1, 0) / 2 / size * size;
+    const int64_t size = 1 << bits, first = (members - 1) / 2 / size * size;
     const int64_t last = std::max(std::min(first + std::min(size, longest), members) - 1, first);
-    const Interval halo = {seen(rule, first, members).begin, seen(rule, last, members).end};
-    counts.halo[bits] = std::min(halo.size(), ceil_div(columns.extents[a], dilation));
-    counts.row_tiles[bits] = std::min(dilation, rows) * ceil_div(longest, size);
+    const Interval halo = {seen(first).begin, seen(last).end};
+    counts.halo[bits] = std::min(halo.size(), ceil_div(axis.columns, dilation));
+    counts.row_tiles[bits] = std::min(dilation, axis.rows) * ceil_div(longest, size);
   }
   return counts;
 }
 
-}  // namespace
-
-Tiling tile_windows(const LocalAttention& p, const std::array<int64_t, kAxes>& dilation,
-                    const TokenSet& rows, int row_count, const TokenSet& columns,
-                    int column_count) {
+Tiling search_windows(const AxisProblems& problem, const TokenSet& rows, int row_count,
+                      const TokenSet& columns, int column_count) {
+  ++searches;
   AxisCounts axes[kAxes];
-  for (int a = 0; a < kAxes; ++a) {
-    axes[a] = count_axis(p.rules[a], dilation[a], p.keys[a], rows.extents[a], columns, a);
-  }
+  for (int a = 0; a < kAxes; ++a) axes[a] = count_axis(problem[a], !rows.are_queries);
   Bits best_rows = {}, best_columns = {};
   double fewest = std::numeric_limits<double>::infinity();
   int64_t best_row_tiles = 0;
@@ -82,7 +101,8 @@ Tiling tile_windows(const LocalAttention& p, const std::array<int64_t, kAxes>& d
           fewest * row_count * column_count};
 }
 
-TileShape tile_whole(const TokenSet& set, int count) {
+TileShape search_whole(const TokenSet& set, int count) {
+  ++searches;
   TileShape best = make_shape({0, 0, log2(count)});
   for_each_shape(set, count, [&](const Bits& bits) {
     const TileShape shape = make_shape(bits);
@@ -90,6 +110,27 @@ TileShape tile_whole(const TokenSet& set, int count) {
   });
   return best;
 }
+
+}  // namespace
+
+Tiling tile_windows(const LocalAttention& p, const TokenSet& rows, int row_count,
+                    const TokenSet& columns, int column_count) {
+  AxisProblems problem;
+  for (int a = 0; a < kAxes; ++a) {
+    problem[a] = {p.rules[a], p.keys[a], rows.extents[a], columns.extents[a]};
+  }
+  static Memo<std::tuple<AxisProblems, bool, int, int>, Tiling> known;
+  return known.get({problem, rows.are_queries, row_count, column_count},
+                   [&] { return search_windows(problem, rows, row_count, columns, column_count); });
+}
+
+TileShape tile_whole(const TokenSet& set, int count) {
+  static Memo<std::array<int, kAxes + 1>, TileShape> known;
+  return known.get({set.extents[0], set.extents[1], set.extents[2], count},
+                   [&] { return search_whole(set, count); });
+}
+
+int64_t tiling_searches() { return searches; }
 
 int64_t tile_count(const TokenSet& set, const TileShape& shape) {
   int64_t tiles = 1;

@@ -1,7 +1,6 @@
 // Chooses the shapes of tiles, to multiply as few hidden pairs as possible. Any shape is correct.
+// Each search is made once for a problem, and remembered.
 #pragma once
-
-#include <array>
 
 #include "cuda/local/pass.h"
 
@@ -14,12 +13,15 @@ struct Tiling {
 };
 
 // For rows on the grid and the columns in their windows.
-Tiling tile_windows(const LocalAttention& problem, const std::array<int64_t, kAxes>& dilation,
-                    const TokenSet& rows, int row_count, const TokenSet& columns, int column_count);
+Tiling tile_windows(const LocalAttention& problem, const TokenSet& rows, int row_count,
+                    const TokenSet& columns, int column_count);
 
 // The shape of `count` tokens that covers a whole set in the fewest tiles.
 TileShape tile_whole(const TokenSet& set, int count);
 
 int64_t tile_count(const TokenSet& set, const TileShape& shape);
+
+// How many searches this process has made.
+int64_t tiling_searches();
 
 }  // namespace jax_attn::cuda

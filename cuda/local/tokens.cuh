@@ -43,40 +43,50 @@ struct Traits {
   uint32_t bias_label = 0;  // a query's and a key's add up to their index in the table
 };
 
-// For a token that is present in its example's grid.
+// These are for a token that is present in its example's grid. `query_head` is among those of all
+// examples.
+
+JAX_ATTN_DEVICE uint32_t position_of(const Item& item, const TokenSet& set,
+                                     const Token<true>& token, int a) {
+  const AxisFrame& frame = item.rows[a].frame;
+  return token.places[a] + (set.are_queries ? frame.query_origin : frame.key_origin);
+}
+
+JAX_ATTN_DEVICE uint32_t dropout_code(const Pass& pass, const Item& item, const TokenSet& set,
+                                      const Token<true>& token, uint32_t query_head) {
+  uint32_t at[kAxes] = {static_cast<uint32_t>(kAdditionalPlane), 0, token.places[2]};
+  if (set.layout != Layout::kAdditional) {
+    unrolled<kAxes>(
+        [&](int a) { at[a] = item.rows[a].frame.token_at(position_of(item, set, token, a)); });
+  }
+  const uint32_t seed = pass.problem.dropout_seeds[2 * int64_t{query_head} + !set.are_queries];
+  return token_code(seed, at[0], at[1], at[2]);
+}
+
 JAX_ATTN_DEVICE Traits read_traits(const Pass& pass, const Item& item, const TokenSet& set,
-                                   const Token<true>& token) {
+                                   const Token<true>& token, uint32_t query_head) {
   const LocalAttention& p = pass.problem;
-  const Head& head = item.head;
+  const uint32_t example = item.head.example;
   Traits traits;
-  uint32_t position[kAxes] = {static_cast<uint32_t>(kAdditionalPlane), 0, token.places[2]};
   if (set.layout == Layout::kAdditional) {
-    traits.is_real =
-        !p.additional_mask || p.additional_mask[head.example * p.additional + token.index];
+    traits.is_real = !p.additional_mask || p.additional_mask[example * p.additional + token.index];
   } else {
     // Masks are over the keys, and a query takes those of its position.
     uint32_t key = 0;
     unrolled<kAxes>([&](int a) {
-      const AxisFrame& frame = item.rows[a].frame;
-      position[a] = token.places[a] + (set.are_queries ? frame.query_origin : frame.key_origin);
-      key = key * static_cast<uint32_t>(p.keys[a]) + (position[a] - frame.key_origin);
+      key = key * static_cast<uint32_t>(p.keys[a]) +
+            (position_of(item, set, token, a) - item.rows[a].frame.key_origin);
       const uint32_t label =
           set.are_queries ? p.rules[a].bias_center - token.ranks[a] : token.ranks[a];
       traits.bias_label = traits.bias_label * static_cast<uint32_t>(p.bias_shape[a]) + label;
     });
-    const int64_t entry = head.example * p.key_count() + key;
+    const int64_t entry = example * p.key_count() + key;
     const bool is_masked = p.token_mask && !p.token_mask[entry];
     const bool is_skipped = set.skips_global && p.global_mask[entry];
     traits.is_real = !is_masked && !is_skipped;
     if (p.segment_ids) traits.segment = p.segment_ids[entry];
   }
-  if (p.dropout_seeds) {
-    if (set.layout != Layout::kAdditional) {
-      unrolled<kAxes>([&](int a) { position[a] = item.rows[a].frame.token_at(position[a]); });
-    }
-    const uint32_t seed = p.dropout_seeds[2 * int64_t{head.number} + !set.are_queries];
-    traits.dropout_code = token_code(seed, position[0], position[1], position[2]);
-  }
+  if (p.dropout_seeds) traits.dropout_code = dropout_code(pass, item, set, token, query_head);
   return traits;
 }
 

@@ -47,7 +47,7 @@ class TileMask {
   JAX_ATTN_DEVICE static Bits columns_where(Test test) {
     Bits found = __ballot_sync(kAllLanes, test(lane() % C::kColumns));
     if constexpr (C::kColumns > 32)
-      found |= Bits{__ballot_sync(kAllLanes, test(32 + lane()))} << 32;
+      found |= static_cast<Bits>(__ballot_sync(kAllLanes, test(32 + lane()))) << 32;
     return found;
   }
 };
@@ -56,20 +56,19 @@ class TileMask {
 template <class C>
 JAX_ATTN_DEVICE void find_sight(const Pass& pass, int leg, const Rows<C>& rows, Shared<C>& shared) {
   const Item& item = shared.item;
-#pragma unroll 1
-  for (int a = 0; a < kAxes; ++a) {
-    Interval ranks = {0, 0};
+  const auto find = [&](int a) {
+    Range ranks = {0, 0};
     if (rows.traits.is_real) {
-      ranks = reach<C::kGeneral>(pass, item.head.example, pass.legs[leg], a, item.rows[a],
-                                 rows.member(a));
+      ranks = reach<C>(pass, item.head.example, pass.legs[leg], a, item.rows[a], rows.member(a));
     }
     const Run run = item.legs[leg].runs[a];
-    const auto member = [&](int64_t rank) {
-      return static_cast<int>(greater(lesser(rank - run.rank, run.count), 0));
+    const auto member = [&](int rank) {
+      return max(min(rank - static_cast<int>(run.rank), run.count), 0);
     };
     shared.sights.begin[a][C::own_row()] = member(ranks.begin);
     shared.sights.end[a][C::own_row()] = member(ranks.end);
-  }
+  };
+  unrolled<kAxes>(find);
 }
 
 // What a lane's row sees of the tile that starts at `corner`. Along each axis that is one stretch

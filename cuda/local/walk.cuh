@@ -6,35 +6,51 @@
 namespace jax_attn::cuda {
 
 // How many of a leg's tiles fall to an item's part, and where the first of them starts. A leg's
-// tiles are counted from the corner of the rows' halo.
-JAX_ATTN_DEVICE int first_tile(const Item& item, const Leg& leg, const TileShape& shape,
-                               Corner& corner) {
-  int tiles[kAxes];
+// tiles are counted from the corner of the rows' halo, for one query head after another.
+template <class C>
+JAX_ATTN_DEVICE uint32_t first_tile(const Item& item, const Leg& leg, const TileShape& shape,
+                                    Corner& corner) {
+  uint32_t tiles[kAxes];
   unrolled<kAxes>(
       [&](int a) { tiles[a] = (leg.runs[a].count + shape.size(a) - 1) >> shape.bits[a]; });
-  const int count = tiles[0] * tiles[1] * tiles[2];
+  const uint32_t count = tiles[0] * tiles[1] * tiles[2] * (C::kRowsAreKeys ? item.query_heads : 1);
   corner = {};
   if (item.parts == 1 || count == 0) return count;
 
-  const int share = (count + item.parts - 1) / item.parts, first = share * item.part;
-  corner = {{first / tiles[2] / tiles[1] << shape.bits[0],
-             first / tiles[2] % tiles[1] << shape.bits[1], first % tiles[2] << shape.bits[2]}};
-  return max(min(count - first, share), 0);
+  const uint32_t share = (count + item.parts - 1) / item.parts;
+  const uint32_t first = min(share * item.part, count);
+  uint32_t rest = first;
+  unrolled<kAxes>([&](int i) {
+    const int a = kAxes - 1 - i;
+    const bool is_outermost = a == 0 && !C::kRowsAreKeys;
+    corner.members[a] = (is_outermost ? rest : rest % tiles[a]) << shape.bits[a];
+    rest = is_outermost ? 0 : rest / tiles[a];
+  });
+  corner.head = rest;
+  return min(count - first, share);
 }
 
-JAX_ATTN_DEVICE Corner next_tile(Corner corner, const Leg& leg, const TileShape& shape) {
+template <class C>
+JAX_ATTN_DEVICE Corner next_tile(const Pass& pass, const Item& item, int l, Corner corner) {
+  const Leg& leg = item.legs[l];
+  const TileShape& shape = pass.legs[l].shape;
   if ((corner.members[2] += shape.size(2)) < leg.runs[2].count) return corner;
   corner.members[2] = 0;
   if ((corner.members[1] += shape.size(1)) < leg.runs[1].count) return corner;
   corner.members[1] = 0;
-  corner.members[0] += shape.size(0);
-  return corner;
+  if ((corner.members[0] += shape.size(0)) < leg.runs[0].count || !C::kRowsAreKeys) return corner;
+  int head = corner.head + 1;
+  if (C::kGeneral && pass.has_rounds) {
+    const int end = pass.group.value() - pass.round;
+    while (head < end && !is_in_round(pass, item.head, head)) ++head;
+  }
+  return {{}, head};
 }
 
 // Starts to fill a stage. Each warp takes an equal share of the columns, one to a lane.
 template <class C>
-JAX_ATTN_DEVICE void fetch(const Pass& pass, const Shared<C>& shared, int l, const Corner& corner,
-                           Stage<C>& stage) {
+JAX_ATTN_DEVICE void fetch(const Pass& pass, const Shared<C>& shared, const Rows<C>& rows, int l,
+                           const Corner& corner, Stage<C>& stage) {
   constexpr int kCount = C::kColumns / C::kWarps;
   const TokenSet& set = pass.legs[l];
   const Item& item = shared.item;
@@ -43,9 +59,12 @@ JAX_ATTN_DEVICE void fetch(const Pass& pass, const Shared<C>& shared, int l, con
   const Token<C::kGeneral> token(
       pass, item.head, set, [&](int a) { return leg.runs[a]; }, corner, number);
   int index = token.index;
+  const int head = C::kRowsAreKeys ? corner.head : 0;
 
   if constexpr (C::kGeneral) {
-    const Traits traits = index == kNoToken ? Traits{} : read_traits(pass, item, set, token);
+    const uint32_t query_head = query_head_number(pass, item.head, head);
+    const Traits traits =
+        index == kNoToken ? Traits{} : read_traits(pass, item, set, token, query_head);
     if (!traits.is_real) index = kNoToken;
     if (lane() < kCount) {
       stage.traits.is_real[number] = traits.is_real;
@@ -53,19 +72,25 @@ JAX_ATTN_DEVICE void fetch(const Pass& pass, const Shared<C>& shared, int l, con
       stage.traits.dropout_codes[number] = traits.dropout_code;
       stage.traits.bias_labels[number] = traits.bias_label;
     }
-    if (threadIdx.x == 0)
+    if (threadIdx.x == 0) {
       unrolled<kAxes>([&](int a) { stage.traits.first_ranks[a] = token.ranks[a]; });
+      stage.traits.query_head = query_head;
+    }
+    if constexpr (C::kRowsAreKeys) {
+      if (pass.problem.dropout_seeds && C::is_keeper()) {
+        stage.row_dropout_codes[C::own_row()] = rows.dropout_code(query_head);
+      }
+    }
   }
-  if constexpr (C::kRole == Role::kKeyGradient) {
-    const int64_t heads = pass.problem.heads;
-    const int64_t entry =
-        item.head.example * token_count(set) * heads + item.head.head + index * heads;
+  if constexpr (C::kRowsAreKeys) {
+    const int64_t entry = entry_of(item.head, set, index, pass.problem.heads) + head;
     if (lane() < kCount) {
       start_copy<uint2>(stage.statistics + number, pass.scratch.statistics + entry,
                         index != kNoToken);
     }
   }
-  gather<kCount, 2>(stage.tiles, leg.sources, warp() * kCount, index);
+  const Source sources[] = {leg.sources[0].later_head(head), leg.sources[1].later_head(head)};
+  gather<kCount, 2>(stage.tiles, sources, warp() * kCount, index);
   if (C::is_keeper()) stage.in_window[C::own_row()] = window_bits(shared.sights, set.shape, corner);
 }
 
@@ -83,7 +108,7 @@ JAX_ATTN_DEVICE void walk(const Pass& pass, Shared<C>& shared, const Rows<C>& ro
     const TokenSet& columns = pass.legs[l];
     if (C::is_keeper()) find_sight(pass, l, rows, shared);
     Corner first;
-    unsigned left = first_tile(item, item.legs[l], columns.shape, first);
+    unsigned left = first_tile<C>(item, item.legs[l], columns.shape, first);
     if (threadIdx.x == 0) shared.corners[left % 2] = first;
     int fetched = -1;  // the stage that is on its way
 
@@ -98,9 +123,8 @@ JAX_ATTN_DEVICE void walk(const Pass& pass, Shared<C>& shared, const Rows<C>& ro
       if (left > 0 && (overlaps || ready < 0)) {
         fetched = ready == 0;
         const Corner corner = shared.corners[left-- % 2];
-        fetch(pass, shared, l, corner, shared.stages[fetched]);
-        if (threadIdx.x == 0)
-          shared.corners[left % 2] = next_tile(corner, item.legs[l], columns.shape);
+        fetch(pass, shared, rows, l, corner, shared.stages[fetched]);
+        if (threadIdx.x == 0) shared.corners[left % 2] = next_tile<C>(pass, item, l, corner);
       }
       if (ready < 0) continue;
 

@@ -13,6 +13,11 @@ constexpr int64_t kAlignmentWords = 4;
 // A part with fewer columns would spend more on its partial result than on them.
 constexpr int64_t kLeastColumns = 512, kMostParts = 128;
 
+// A key head's blocks sum over its query heads, so a small batch of grouped heads has too few
+// blocks. This much, for one GPU's whole batch, holds the partial results of enough more to fill
+// any GPU.
+constexpr int64_t kSpareWords = (28 << 20) / sizeof(uint32_t);
+
 int most_parts(int64_t columns, int64_t least) {
   return static_cast<int>(std::clamp<int64_t>(columns / least, 1, kMostParts));
 }
@@ -20,37 +25,59 @@ int most_parts(int64_t columns, int64_t least) {
 }  // namespace
 
 WorkspacePlan::WorkspacePlan(const LocalAttention& problem, bool has_globals, bool is_backward)
-    : p_(problem) {
-  const auto reserve = [&](bool are_queries, int64_t width) {
-    int64_t rows = splitting(Layout::kWindow, are_queries).capacity;
-    if (has_globals) rows = std::max(rows, splitting(Layout::kGlobal, are_queries).capacity);
-    if (has_globals) rows = std::max(rows, splitting(Layout::kGrid, are_queries).capacity);
-    if (!are_queries) rows = std::max(rows, splitting(Layout::kAdditional, false).capacity);
-    partial_words_ = std::max(partial_words_, p_.heads * rows * width);
+    : p_(problem), has_globals_(has_globals), is_backward_(is_backward) {
+  const auto reserve = [&](bool are_queries, int64_t row_words) {
+    const auto room = [&](Layout layout) { return sure_splitting(layout, are_queries).capacity; };
+    int64_t rows = room(Layout::kWindow);
+    if (has_globals) rows = std::max({rows, room(Layout::kGlobal), room(Layout::kGrid)});
+    if (!are_queries) rows = std::max(rows, room(Layout::kAdditional));
+    partial_words_ = std::max(partial_words_, rows * row_words);
   };
   if (has_globals) list_words_ = round_up(GlobalList::word_count(p_.keys[2]), kAlignmentWords);
   if (!is_backward) {
-    reserve(true, p_.value_dim + kDimStep);
+    reserve(true, p_.heads * (p_.value_dim + kDimStep));
     return;
   }
-  reserve(true, p_.head_dim);
-  reserve(false, p_.head_dim + p_.value_dim);
+  reserve(true, p_.heads * p_.head_dim);
+  reserve(false, key_row_words());
   statistic_words_ = round_up(2 * p_.query_count() * p_.heads, kAlignmentWords);
-  bias_words_ = p_.heads * bias_copies() * p_.bias_count();
+  bias_words_ = round_up(p_.heads * bias_copies() * p_.bias_count(), kAlignmentWords);
 }
 
-Scratch WorkspacePlan::divide(const Workspace& workspace) const {
-  require(workspace.size >= p_.examples * words_per_example(), "the workspace is too small");
+int64_t WorkspacePlan::words_per_example(std::optional<int64_t> examples) const {
+  return other_words() + std::max(partial_words_, examples ? spare_words(*examples) : 0);
+}
+
+int64_t WorkspacePlan::spare_words(int64_t examples) const {
+  if (!is_backward_ || p_.heads == p_.kv_heads || examples == 0) return 0;
+  const int64_t rows = kSpareWords / examples / key_row_words();
+  const int64_t fewest_rows = has_globals_ ? 1 : p_.additional ? p_.additional : p_.key_count();
+  if (rows < 2 * std::min(fewest_rows, p_.key_count())) return 0;
+  const int64_t useful = p_.heads_per_kv_head() * std::max(p_.key_count(), p_.additional);
+  return std::min(rows, useful) * key_row_words();
+}
+
+WorkspaceParts WorkspacePlan::divide(const Workspace& workspace) const {
+  const int64_t partial_words = workspace.size / p_.examples - other_words();
+  require(partial_words >= partial_words_, "the workspace is too small");
   uint32_t* next = workspace.words;
   const auto take = [&](int64_t words) -> void* {
     return std::exchange(next, next + p_.examples * words);
   };
-  return {static_cast<int32_t*>(take(list_words_)),
-          static_cast<QueryStatistics*>(take(statistic_words_)),
-          static_cast<float*>(take(partial_words_)), static_cast<float*>(take(bias_words_))};
+  return {{static_cast<int32_t*>(take(list_words_)),
+           static_cast<QueryStatistics*>(take(statistic_words_)),
+           static_cast<float*>(take(bias_words_)), static_cast<float*>(take(partial_words))},
+          partial_words};
 }
 
-Splitting WorkspacePlan::splitting(Layout layout, bool are_queries) const {
+Splitting WorkspacePlan::splitting(const TokenSet& rows, const WorkspaceParts& workspace) const {
+  const Splitting sure = sure_splitting(rows.layout, rows.are_queries);
+  if (rows.are_queries || p_.heads == p_.kv_heads) return sure;
+  return {workspace.partial_words / key_row_words(),
+          static_cast<int>(sure.most * p_.heads_per_kv_head())};
+}
+
+Splitting WorkspacePlan::sure_splitting(Layout layout, bool are_queries) const {
   const int64_t rows = layout == Layout::kAdditional ? p_.additional
                        : are_queries                 ? p_.query_count()
                                                      : p_.key_count();
@@ -70,9 +97,6 @@ Splitting WorkspacePlan::splitting(Layout layout, bool are_queries) const {
     splitting.most = most_parts(columns, std::max(4 * rows, kLeastColumns));
     splitting.capacity = splitting.most > 1 ? splitting.most * rows : 0;
   }
-  // Each query head has its own dilation and so its own tiles, and their sums meet in the merge.
-  if (!are_queries && p_.heads != p_.kv_heads)
-    splitting.capacity = std::max(splitting.capacity, rows);
   return splitting;
 }
 

@@ -30,9 +30,16 @@ class RecurrenceBackward {
     cotangent_.store(call_.weights_gradient);
     cotangent_.load(call_.final_state_cotangent);
     matrix_.load(call_.final_state);
-    s_.walk([&](float* inputs, int t) { fetch({s_, inputs}, t); },
+    s_.walk([&](float* inputs, int t) { fetch_trace({s_, inputs}, t); },
+            [&](float* inputs, int t, auto take) {
+              const Step step(s_, inputs);
+              take({step.x, p_.x, s_.entry(t) * p_.dim, s_.dim(), s_.rows()});
+              take({step.d_y, call_.y_cotangent, s_.entry(t) * p_.output_dim, s_.outputs(),
+                    output_columns()});
+            },
             [&](float* inputs, int t, bool is_real, bool resets) {
-              is_real ? undo({s_, inputs}, t) : s_.clear(d_x(t), s_.dim());
+              is_real ? undo({s_, inputs}, t)
+                      : s_.clear_activations(call_.x_gradient, s_.entry(t) * p_.dim, s_.dim());
               if (!resets) return;
               finish_episode(call_.weights_gradient, true);
               cotangent_.load(nullptr);
@@ -65,24 +72,18 @@ class RecurrenceBackward {
     return rate_terms() + s_.plan.columns() / 4 + (product * s_.plan.warps + warp) * s_.rows();
   }
 
-  JAX_ATTN_DEVICE float* d_x(int t) const {
-    return static_cast<float*>(call_.x_gradient) + s_.entry(t) * p_.dim;
-  }
   JAX_ATTN_DEVICE int output_columns() const { return s_.plan.columns() - s_.plan.output_column(); }
 
-  JAX_ATTN_DEVICE void fetch(const Step& step, int t) const {
+  JAX_ATTN_DEVICE void fetch_trace(const Step& step, int t) const {
     const float *trace = call_.trace + s_.trace_offset(t), *change = trace + p_.trace_change();
-    const float* d_y = static_cast<const float*>(call_.y_cotangent) + s_.entry(t) * p_.output_dim;
     const int dim = s_.dim(), width = s_.plan.width;
     s_.fetch(step.query, trace, dim, s_.rows());
     s_.fetch(step.key, trace + p_.trace_key(), dim, s_.rows());
-    s_.fetch(step.x, static_cast<const float*>(p_.x) + s_.entry(t) * p_.dim, dim, s_.rows());
     s_.fetch(step.rates, trace + p_.trace_rates(), kRates, kRates);
     s_.fetch(step.change, change + p_.query_column(), dim, width);
     s_.fetch(step.change + width, change + p_.key_column(), dim, width);
     s_.fetch(step.change + s_.plan.rate_column(), change + p_.rate_column(), kRates, kRates);
     s_.fetch(step.change + s_.plan.output_column(), change, s_.outputs(), output_columns());
-    s_.fetch(step.d_y, d_y, s_.outputs(), output_columns());
   }
 
   JAX_ATTN_DEVICE void undo(const Step& step, int t) {
@@ -148,8 +149,9 @@ class RecurrenceBackward {
     if (waiting_ == kNoStep) return;
     s_.for_each_four([&](int at) {
       const Four sum = total(kDInput, at);
+      const int64_t first = s_.entry(waiting_) * p_.dim + at;
       unrolled<4>([&](int i) {
-        if (at + i < s_.dim()) d_x(waiting_)[at + i] = sum.x[i];
+        if (at + i < s_.dim()) store_element(p_.element, call_.x_gradient, first + i, sum.x[i]);
       });
     });
   }

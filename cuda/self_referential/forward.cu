@@ -13,24 +13,24 @@ class RecurrenceForward {
         p_(call_.problem),
         s_(planned),
         matrix_(s_, 0),
-        first_y_(static_cast<float*>(call_.y) + s_.entry(0) * p_.output_dim) {}
+        first_y_(s_.entry(0) * p_.output_dim) {}
 
   JAX_ATTN_DEVICE void run() {
     s_.clear(activation(0), 2 * s_.rows());
     matrix_.load(p_.state ? p_.state : p_.weights);
-    s_.walk(
-        [&](float* x, int t) {
-          s_.fetch(x, static_cast<const float*>(p_.x) + s_.entry(t) * p_.dim, s_.dim(), s_.rows());
-        },
-        [&](const float* x, int t, bool is_real, bool resets) {
-          if (resets) matrix_.load(p_.weights);
-          if (!is_real) return skip(t);
-          project(x, t);
-          __syncthreads();
-          s_.template share_jobs<3>([&](int job) { job < 2 ? softmax(job, t) : sigmoid(t); });
-          __syncthreads();
-          update(t);
-        });
+    s_.walk([](float*, int) {},
+            [&](float* x, int t, auto take) {
+              take({x, p_.x, s_.entry(t) * p_.dim, s_.dim(), s_.rows()});
+            },
+            [&](const float* x, int t, bool is_real, bool resets) {
+              if (resets) matrix_.load(p_.weights);
+              if (!is_real) return skip(t);
+              project(x, t);
+              __syncthreads();
+              s_.template share_jobs<3>([&](int job) { job < 2 ? softmax(job, t) : sigmoid(t); });
+              __syncthreads();
+              update(t);
+            });
     matrix_.store(call_.final_state);
   }
 
@@ -41,25 +41,27 @@ class RecurrenceForward {
     return logits() + s_.plan.output_column() + which * s_.rows();
   }
 
-  JAX_ATTN_DEVICE float* y(int t) const { return first_y_ + t * p_.heads * p_.output_dim; }
+  JAX_ATTN_DEVICE int64_t y_offset(int t) const { return first_y_ + t * p_.heads * p_.output_dim; }
   JAX_ATTN_DEVICE float* trace(int t) const { return call_.trace + s_.trace_offset(t); }
   JAX_ATTN_DEVICE bool traces(int block) const { return call_.trace && s_.stores(block); }
 
   JAX_ATTN_DEVICE void skip(int t) const {
-    s_.clear(y(t) + s_.first_output(), s_.outputs());
+    s_.clear_activations(call_.y, y_offset(t) + s_.first_output(), s_.outputs());
     if (traces(kQuery)) s_.clear(trace(t), static_cast<int>(p_.trace_width()));
   }
 
   // Eight lanes have each total, so one store does for four columns.
-  JAX_ATTN_DEVICE static void store_columns(float* row, const OwnColumns& own, const Four& totals) {
-    if (quad() < min(own.count, 4)) row[own.first + quad()] = totals.pick(quad());
+  JAX_ATTN_DEVICE static void store_columns(Element element, void* array, int64_t row,
+                                            const OwnColumns& own, const Four& totals) {
+    if (quad() >= min(own.count, 4)) return;
+    store_element(element, array, row + own.first + quad(), totals.pick(quad()));
   }
 
   JAX_ATTN_DEVICE void project(const float* x, int t) {
     s_.for_each_slab([&](int slab) {
       const Four totals = matrix_.times(slab, [&](int row) { return Four::load(x + row); });
       if (first_column(slab) >= s_.plan.output_column()) {
-        store_columns(y(t), s_.own_columns(slab), totals);
+        store_columns(p_.element, call_.y, y_offset(t), s_.own_columns(slab), totals);
       } else if (quad() == 0) {
         totals.store(logits() + first_column(slab));
       }
@@ -113,7 +115,9 @@ class RecurrenceForward {
       const Four change = response * activation(2)[own.block];
       matrix_.update(slab,
                      [&](Cell& cell, int band) { cell.add_outer(key(first_row(band)), change); });
-      if (traces(own.block)) store_columns(trace(t) + p_.trace_change(), own, change);
+      if (traces(own.block)) {
+        store_columns(Element::kFloat32, trace(t), p_.trace_change(), own, change);
+      }
     });
   }
 
@@ -121,7 +125,7 @@ class RecurrenceForward {
   const SelfReferential& p_;
   const S s_;
   Matrix<S, held_bands(kBands).forward_matrix> matrix_;
-  float* const first_y_;
+  const int64_t first_y_;
 };
 
 template <int kBands>

@@ -1,4 +1,4 @@
-// The recurrence's kernels, as host code sees them. They read and write float32.
+// The recurrence's kernels, as host code sees them.
 #pragma once
 
 #include "cuda/self_referential/plan.h"

@@ -6,20 +6,21 @@
 namespace jax_attn::cuda {
 namespace {
 
+bool is_word_aligned(const void* array) { return reinterpret_cast<uintptr_t>(array) % 4 == 0; }
+
 template <class Call, class Kernel>
 void launch(const Call& call, const Kernel* kernels, bool is_backward, const Workspace& workspace,
             const Device& device) {
   const SelfReferential& p = call.problem;
   const int64_t sequences = p.examples * p.heads;
   if (sequences == 0) return;
-  require(p.element == Element::kFloat32, "x must be float32");
+  require(is_word_aligned(p.x), "x must be aligned to 4 bytes");
   // Far beyond any GPU's memory, and small enough for 32-bit indices of cells and steps.
   require(p.dim * p.columns() <= int64_t{1} << 36 && p.length <= 1 << 30 && sequences <= INT32_MAX,
           "a matrix must have at most 2^36 elements, a sequence 2^30 steps, and a batch fewer than "
           "2^31 heads");
   const int64_t floats = recurrence_workspace_floats(p, is_backward);
   require(workspace.size >= sequences * floats, "the workspace is too small");
-  code_architecture();  // explains a build that does not cover the device
 
   const RecurrencePlan plan =
       plan_recurrence(p, is_backward, {device.multiprocessors(), device.most_shared_bytes()});
@@ -42,6 +43,7 @@ void self_referential_forward(const SelfReferentialForward& call, const Workspac
 
 void self_referential_backward(const SelfReferentialBackward& call, const Workspace& workspace,
                                const Device& device) {
+  require(is_word_aligned(call.y_cotangent), "y's cotangent must be aligned to 4 bytes");
   launch(call, kRecurrenceBackward, true, workspace, device);
 }
 

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "cuda/copies.cuh"
+#include "cuda/self_referential/activations.cuh"
 #include "cuda/self_referential/cell.cuh"
 #include "cuda/self_referential/kernels.h"
 
@@ -15,6 +16,14 @@ enum Block { kOutput, kQuery, kKey, kRate };
 // A lane's four columns, of which the first `count` exist.
 struct OwnColumns {
   int block, first, count;  // `first` is a column of the weights
+};
+
+// `count` elements of the caller's dtype, wanted as floats, with zeros up to `padded`.
+struct Activations {
+  float* to;
+  const void* array;
+  int64_t first;
+  int count, padded;
 };
 
 // It keeps little of its own: registers are for the matrix.
@@ -95,6 +104,14 @@ class Sequence {
     for (int i = ptx::thread_index(); i < count; i += plan.warps * kLanes) vector[i] = 0;
   }
 
+  // For y and x's gradient.
+  JAX_ATTN_DEVICE void clear_activations(void* array, int64_t first, int count) const {
+#pragma unroll 1
+    for (int i = ptx::thread_index(); i < count; i += plan.warps * kLanes) {
+      store_element(p.element, array, first + i, 0);
+    }
+  }
+
   JAX_ATTN_DEVICE float* cell(int index) const {
     const bool is_shared = index < static_cast<int>(plan.shared_cells);
     return (is_shared ? shared() : workspace()) + int64_t{index} * kCellFloats;
@@ -118,9 +135,12 @@ class Sequence {
   }
 
   // Calls `step(inputs, t, is_real, resets)` on the whole block for each step in turn. A chunk of
-  // steps earlier, one warp is asked to `fetch_step(inputs, t)`.
-  template <class FetchStep, class Step>
-  JAX_ATTN_DEVICE void walk(FetchStep fetch_step, Step step) const {
+  // steps earlier, one warp is asked to `fetch_step(inputs, t)`, for float32 arrays. It also
+  // fetches what `list_activations(inputs, t, take)` names, by calling `take` with each
+  // `Activations`.
+  template <class FetchStep, class ListActivations, class Step>
+  JAX_ATTN_DEVICE void walk(FetchStep fetch_step, ListActivations list_activations,
+                            Step step) const {
     const int length = static_cast<int>(p.length), chunk = plan.chunk;
     const auto time = [&](int i) { return kReversed ? length - 1 - i : i; };
     const auto inputs = [&](int i) { return vectors() + (i & (2 * chunk - 1)) * plan.step_floats; };
@@ -132,19 +152,54 @@ class Sequence {
     for (int i = -chunk; i < length; flags >>= 2, i = i < 0 ? 0 : i + 1) {
       if ((i & (chunk - 1)) == 0) {
         wait_for_copies();
+        if (i >= 0 && p.element != Element::kFloat32) {
+#pragma unroll 1
+          for (int j = i + warp(); j < min(i + chunk, length); j += plan.warps) {
+            list_activations(inputs(j), time(j), [&](const Activations& a) { widen_in_place(a); });
+          }
+        }
         __syncthreads();
         flags = __ballot_sync(kAllLanes, coming_flag);
         const int next = i + chunk, end = min(next + chunk, length);
         const uint8_t* array = lane() % 2 ? p.reset : p.token_mask;
         if (array && next + lane() / 2 < end) coming_flag = array[token(time(next + lane() / 2))];
 #pragma unroll 1
-        for (int j = next + warp(); j < end; j += plan.warps) fetch_step(inputs(j), time(j));
+        for (int j = next + warp(); j < end; j += plan.warps) {
+          fetch_step(inputs(j), time(j));
+          list_activations(inputs(j), time(j), [&](const Activations& a) { fetch_activations(a); });
+        }
       }
       if (i >= 0) step(inputs(i), time(i), !p.token_mask || flags & 1, flags & 2);
     }
   }
 
  private:
+  JAX_ATTN_DEVICE void fetch_activations(const Activations& a) const {
+    if (p.element == Element::kFloat32) {
+      return fetch(a.to, static_cast<const float*>(a.array) + a.first, a.count, a.padded);
+    }
+    const uint16_t* from = static_cast<const uint16_t*>(a.array) + a.first;
+#pragma unroll 1
+    for (int i = lane(); i < a.padded; i += kLanes) {
+      if (vectors_on_chip()) {
+        start_half_copy(reinterpret_cast<uint32_t*>(a.to + i), from + i, i < a.count);
+      } else {
+        a.to[i] = i < a.count ? widen(p.element, from[i]) : 0;
+      }
+    }
+  }
+
+  // Each lane widens what it copied itself, so this needs no barrier.
+  JAX_ATTN_DEVICE void widen_in_place(const Activations& a) const {
+    if (!vectors_on_chip()) return;
+    const uint16_t* from = static_cast<const uint16_t*>(a.array) + a.first;
+#pragma unroll 1
+    for (int i = lane(); i < a.count; i += kLanes) {
+      uint32_t& word = reinterpret_cast<uint32_t*>(a.to)[i];
+      word = __float_as_uint(widen(p.element, copied_half(word, from + i)));
+    }
+  }
+
   JAX_ATTN_DEVICE uint32_t example() const { return number_ / static_cast<uint32_t>(p.heads); }
   JAX_ATTN_DEVICE int64_t token(int t) const { return example() * p.length + t; }
   JAX_ATTN_DEVICE float* workspace() const {

@@ -18,6 +18,7 @@ from jax_attn._backends.custom_call import (
 )
 from jax_attn._backends.operands import (
     AXES,
+    Cotangents,
     LocalData,
     LocalInputs,
     LocalSpec,
@@ -43,7 +44,7 @@ def _local_call(
     inputs: LocalInputs,
     data: LocalData,
     spec: LocalSpec,
-    from_forward: Sequence[Array],
+    from_forward: Sequence[Array | None],
     result_types: Sequence[ShapeDtypeStruct | None],
 ) -> list[Array]:
     """Leaves out the axes that made a grid of a sequence or image.
@@ -85,7 +86,7 @@ def local_backward(
     inputs: LocalInputs,
     data: LocalData,
     saved: Sequence[Array],
-    cotangents: Sequence[Array],
+    cotangents: Cotangents,
     *,
     spec: LocalSpec,
 ) -> list[Array]:
@@ -127,7 +128,7 @@ def self_referential_backward(
     inputs: RecurrenceInputs,
     data: RecurrenceData,
     saved: Sequence[Array],
-    cotangents: Sequence[Array],
+    cotangents: Cotangents,
     *,
     spec: RecurrenceSpec,
 ) -> list[Array]:

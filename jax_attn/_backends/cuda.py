@@ -13,6 +13,7 @@ from jax_attn._backends import custom_call, extension, results
 from jax_attn._backends.custom_call import call, local_descriptors, local_operands, types_like
 from jax_attn._backends.operands import (
     AXES,
+    Cotangents,
     LocalData,
     LocalInputs,
     LocalSpec,
@@ -57,9 +58,10 @@ def _local_shape_obstacle(shapes: dict[str, Any]) -> str | None:
         return _SYMBOLIC
     if max(shapes["head_dim"], shapes["value_dim"]) > module.max_dim:
         return f"its kernels take a head_dim up to {module.max_dim}"
-    grids = (shapes["queries"], shapes["keys"], shapes["bias_shape"], [shapes["additional"]])
+    queries = [*shapes["queries"], shapes["heads"] // shapes["kv_heads"]]
+    grids = (queries, shapes["keys"], shapes["bias_shape"], [shapes["additional"]])
     if any(math.prod(max(size, 1) for size in grid) > module.max_tokens for grid in grids):
-        return f"its kernels take up to {module.max_tokens:,} tokens in one example"
+        return f"its kernels take up to {module.max_tokens:,} tokens for one key head"
     return None
 
 
@@ -93,7 +95,7 @@ def _local_call(
     inputs: LocalInputs,
     data: LocalData,
     spec: LocalSpec,
-    from_forward: Sequence[Array],
+    from_forward: Sequence[Array | None],
     result_types: Sequence[ShapeDtypeStruct | None],
 ) -> list[Array]:
     module, is_backward = extension.cuda(), bool(from_forward)
@@ -101,15 +103,14 @@ def _local_call(
     for gpu in extension.gpu_ordinals():
         module.load_local_kernels(gpu, getattr(module.Element, inputs.query.dtype.name), is_exact)
     descriptors = local_descriptors(module, spec)
-    descriptors["launch"] = module.LaunchRule(
-        **{f"dilation{a}": max(head[a] for head in spec.dilations) for a in range(AXES)},
-        exact_float32=is_exact,
-    )
+    descriptors["launch"] = module.LaunchRule(exact_float32=is_exact)
+    examples = math.prod(partition.batch) * (partition.groups or 1)
     shapes = _example_shapes(inputs)
     words = module.local_workspace_words(
         rules=[descriptors[f"axis{a}"] for a in range(AXES)],
         has_globals=data.global_mask is not None,
         is_backward=is_backward,
+        examples=-(-examples // partition.devices) if isinstance(examples, int) else None,
         **shapes | {name: partition.heads_in_group(shapes[name]) for name in ("heads", "kv_heads")},
     )
     return call(
@@ -138,12 +139,12 @@ def local_backward(
     inputs: LocalInputs,
     data: LocalData,
     saved: Sequence[Array],
-    cotangents: Sequence[Array],
+    cotangents: Cotangents,
     *,
     spec: LocalSpec,
 ) -> list[Array]:
     wide = _widen_inputs(inputs)
-    from_forward = [x for out, lse in (saved, cotangents) for x in (_widen(out), lse)]
+    from_forward = [_widen(saved[0]), saved[1], _widen(cotangents[0]), cotangents[1]]
     gradients = _local_call(partition, wide, data, spec, from_forward, types_like(wide))
     return [g[..., : x.shape[-1]] for g, x in zip(gradients, jax.tree.leaves(inputs), strict=True)]
 
@@ -154,10 +155,9 @@ def _recurrence_call(
     data: RecurrenceData,
     spec: RecurrenceSpec,
     traced: bool,
-    from_forward: Sequence[Array],
+    from_forward: Sequence[Array | None],
     result_types: Sequence[ShapeDtypeStruct | None],
 ) -> list[Array]:
-    """The kernels take float32, since an asynchronous copy cannot fetch an odd number of halves."""
     module, is_backward = extension.cuda(), bool(from_forward)
     for gpu in extension.gpu_ordinals():
         module.load_recurrence_kernels(gpu)
@@ -168,19 +168,15 @@ def _recurrence_call(
         output_dim=spec.output_dim,
         is_backward=is_backward,
     )
-    wide_inputs, from_forward = jax.tree.map(
-        lambda x: x.astype(jnp.float32), (inputs, from_forward)
-    )
-    outputs = call(
+    return call(
         "cuda",
         custom_call.RECURRENCE_BACKWARD if is_backward else custom_call.RECURRENCE_FORWARD,
         partition,
-        [*wide_inputs, *data, *from_forward],
-        types_like(result_types, jnp.float32),
+        [*inputs, *data, *from_forward],
+        result_types,
         {"rule": module.RecurrenceRule(output_dim=spec.output_dim, traced=traced)},
         workspace_words=words,
     )
-    return [x.astype(t.dtype) for x, t in zip(outputs, jax.tree.leaves(result_types), strict=True)]
 
 
 def self_referential_forward(
@@ -200,7 +196,7 @@ def self_referential_backward(
     inputs: RecurrenceInputs,
     data: RecurrenceData,
     saved: Sequence[Array],
-    cotangents: Sequence[Array],
+    cotangents: Cotangents,
     *,
     spec: RecurrenceSpec,
 ) -> list[Array]:

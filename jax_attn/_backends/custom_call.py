@@ -85,13 +85,18 @@ def call(
     return [out for out, t in zip(outputs, result_types, strict=True) if t is not None]
 
 
-def types_like(arrays: Sequence[Any], dtype: Any = None) -> list[Any]:
-    return [None if x is None else ShapeDtypeStruct(x.shape, dtype or x.dtype) for x in arrays]
+def types_like(arrays: Sequence[Any]) -> list[Any]:
+    return [None if x is None else ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
 
 
 def local_descriptors(module: ModuleType, spec: LocalSpec) -> dict[str, Any]:
     scoring = spec.scoring
-    axes = {f"axis{a}": module.AxisRule(**dataclasses.asdict(spec.axes[a])) for a in range(AXES)}
+    axes = {
+        f"axis{a}": module.AxisRule(
+            **dataclasses.asdict(spec.axes[a]), dilation=max(head[a] for head in spec.dilations)
+        )
+        for a in range(AXES)
+    }
     score = module.ScoreRule(
         scale=scoring.scale,
         softcap=scoring.softcap or 0.0,

@@ -12,9 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.interpreters import ad
 
 from jax_attn._backends import cpu, cuda, results, selection, sharding, xla
-from jax_attn._backends.operands import LOCAL_HEADS, RECURRENCE_HEADS, HeadAxes, matmul_precision
+from jax_attn._backends.operands import (
+    LOCAL_HEADS,
+    RECURRENCE_HEADS,
+    Cotangents,
+    HeadAxes,
+    matmul_precision,
+)
 from jax_attn._backends.primitives import Implementation, KernelPrimitive
 from jax_attn._backends.selection import Request
 
@@ -75,7 +83,7 @@ class Kernel:
             return first, second
 
         self._differentiable = jax.custom_vjp(primal, nondiff_argnums=(2, 3))
-        self._differentiable.defvjp(self._forward_rule, self._backward_rule)
+        self._differentiable.defvjp(self._forward_rule, self._backward_rule, symbolic_zeros=True)
 
     def __call__(
         self, inputs: Any, data: Any, spec: Hashable, operation: str, backend: str | None
@@ -118,12 +126,13 @@ class Kernel:
     def _forward_rule(
         self, inputs: Any, data: Any, spec: Hashable, request: Request
     ) -> tuple[Outputs, Any]:
+        inputs, data = custom_vjp_primal_tree_values((inputs, data))
         forward = functools.partial(self.forward, request=request, traced=True)
         saved = checkpoint_name(self._run(forward, inputs, data, spec, True), request.operation)
         return (saved[0], saved[1]), (inputs, data, saved)
 
     def _backward_rule(
-        self, spec: Hashable, request: Request, residuals: Any, cotangents: Outputs
+        self, spec: Hashable, request: Request, residuals: Any, given: tuple[Any, Any]
     ) -> tuple[Any, None]:
         def run(inputs: Any, data: Any, *others: Any) -> Any:
             each = self.backward(*_over_batch(inputs, data), *others, spec=spec, request=request)
@@ -131,6 +140,11 @@ class Kernel:
                 _sum_like, jax.tree.unflatten(jax.tree.structure(inputs), each), inputs
             )
 
+        first, second = given
+        cotangents: Cotangents = (
+            ad.zeros_like_aval(first.aval) if isinstance(first, SymbolicZero) else first,
+            None if isinstance(second, SymbolicZero) else second,
+        )
         inputs, data, _ = residuals
         specs = jax.tree.map(lambda x: jax.typeof(x).to_ct_aval().sharding.spec, inputs)
         return self._split(inputs, data).hide(run, specs)(*residuals, cotangents), None
@@ -143,9 +157,13 @@ class Kernel:
         return [*self._portable(inputs, data, spec), *map(jnp.zeros_like, unread)]
 
     def _portable_backward(
-        self, inputs: Any, data: Any, saved: Any, cotangents: Outputs, *, spec: Hashable
+        self, inputs: Any, data: Any, saved: Any, cotangents: Cotangents, *, spec: Hashable
     ) -> list[Array]:
-        _, pull_back = jax.vjp(functools.partial(self._portable, data=data, spec=spec), inputs)
+        def used(inputs: Any) -> Cotangents:
+            first, second = self._portable(inputs, data, spec)
+            return first, None if cotangents[1] is None else second
+
+        _, pull_back = jax.vjp(used, inputs)
         return jax.tree.leaves(pull_back(cotangents))
 
 

@@ -57,6 +57,11 @@ class Frame(NamedTuple):
     extent: Any
     period: Any = 0
 
+    @classmethod
+    def whole(cls, queries: Any, keys: Any) -> "Frame":
+        """The keys are the whole axis, and the queries its end."""
+        return cls(keys - queries, 0, keys)
+
 
 @dataclass(frozen=True)
 class Scoring:
@@ -89,13 +94,15 @@ class LocalInputs(NamedTuple):
 
 
 class LocalData(NamedTuple):
-    frames: Int32[Array, "*batch 3 4"]  # a `Frame` for each axis
+    """Constants are left out, since a GPU would run a kernel to spread each over the batch."""
+
+    frames: Int32[Array, "*batch 3 4"] | None  # a `Frame` for each axis, unless all are `whole`
     token_mask: Bool[Array, "*batch k0 k1 k2"] | None
     segment_ids: Int[Array, "*batch k0 k1 k2"] | None
     global_mask: Bool[Array, "*batch 1 1 k2"] | None
     additional_mask: Bool[Array, "*batch additional"] | None
     dropout_seeds: UInt32[Array, "*batch heads 2"] | None
-    dilations: Int32[Array, "*batch heads 3"]
+    dilations: Int32[Array, "*batch heads 3"] | None  # where heads differ; else the spec's one
 
 
 class RecurrenceInputs(NamedTuple):
@@ -120,6 +127,10 @@ RATES = 4
 @dataclass(frozen=True)
 class RecurrenceSpec:
     output_dim: int
+
+
+# Of a kernel's two outputs. Most losses leave the second unused, and no kernel is handed its zeros.
+Cotangents = tuple[Array, Array | None]
 
 
 class HeadAxes(NamedTuple):

@@ -27,6 +27,7 @@ from jax_attn._backends.operands import NO_HEADS, LocalInputs, RecurrenceInputs
 class Partition(NamedTuple):
     batch: tuple[int, ...]
     groups: int | None  # None for a call that XLA will not split
+    devices: int = 1  # over which it may
 
     def heads_in_group(self, heads: int) -> int:
         """Heads that would not fill the groups are repeated until they do."""
@@ -64,7 +65,7 @@ def plan(
     if isinstance(inputs, LocalInputs) and inputs.key.size > inputs.query.size:
         # When decoding, gathering the queries costs less than repeating the keys.
         groups = math.gcd(groups, inputs.key.shape[-2])
-    return Partition(inputs.batch, groups)
+    return Partition(inputs.batch, groups, max(counts))
 
 
 class _Grouping(NamedTuple):

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any, Literal, NamedTuple, get_args
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -29,6 +30,12 @@ def check_name(backend: object) -> None:
             f"backend must be 'cpu', 'cuda', 'xla' or None, got {backend!r}. "
             "None chooses the fastest for the device."
         )
+
+
+def default_platform() -> str:
+    """Of JAX's default device, by the name that lowering uses."""
+    platform = jax.default_backend()
+    return "cuda" if platform == "gpu" else platform
 
 
 def has_kernels_for(dtype: DTypeLike) -> bool:

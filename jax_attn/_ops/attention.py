@@ -197,6 +197,15 @@ def check_token_mask(token_mask: Any, shape: Shape) -> Array | None:
     return checks.mask("token_mask", token_mask, shape, "[*batch, *tokens]", _TOKEN_MASK_REMEDY)
 
 
+def _frame_table(frames: Sequence[Frame], call: Attention) -> Array | None:
+    """`batched` gives symbolic sizes their true values, so those are never left out."""
+    is_constant = all(isinstance(field, int) for frame in frames for field in frame)
+    if is_constant and list(frames) == list(map(Frame.whole, call.queries, call.keys)):
+        return None
+    frames = [*[Frame.whole(1, 1)] * (AXES - len(frames)), *frames]
+    return stack([stack([jnp.asarray(x, jnp.int32) for x in frame], -1) for frame in frames], -2)
+
+
 def run_local_attention(
     operation: str,
     call: Attention,
@@ -215,8 +224,8 @@ def run_local_attention(
     def on_grid(x: Any, at: int = batch_rank) -> Any:
         return None if x is None else jnp.expand_dims(x, range(at, at + missing))
 
-    def over_batch(x: Array, own_rank: int) -> Array:
-        return jnp.expand_dims(x, range(batch_rank + own_rank - x.ndim))
+    def over_batch(x: Any, own_rank: int) -> Any:
+        return None if x is None else jnp.expand_dims(x, range(batch_rank + own_rank - x.ndim))
 
     bias = on_grid(call.relative_bias, at=1)
     global_query, global_key, global_value = global_qkv or (None, None, None)
@@ -231,19 +240,17 @@ def run_local_attention(
         additional_values=call.additional_values,
         bias=bias if bias is None else over_batch(bias.astype(sum_dtype(call.query.dtype)), 4),
     )
-    frames = [*[Frame(0, 0, 1)] * missing, *frames]
-    rows = [stack([jnp.asarray(x, jnp.int32) for x in frame], -1) for frame in frames]
     steps = [(*[1] * missing, *(min(d, UNBOUNDED) for d in head)) for head in dilations]
+    spec = LocalSpec((*[Axis()] * missing, *axes), tuple(sorted(set(steps))), call.scoring)
     data = LocalData(
-        frames=over_batch(stack(rows, -2), 2),
+        frames=over_batch(_frame_table(frames, call), 2),
         token_mask=on_grid(call.token_mask),
         segment_ids=on_grid(segment_ids),
         global_mask=on_grid(global_mask),
         additional_mask=call.additional_mask,
         dropout_seeds=call.dropout_seeds(),
-        dilations=over_batch(jnp.asarray(steps, jnp.int32), 2),
+        dilations=over_batch(jnp.asarray(steps, jnp.int32), 2) if len(spec.dilations) > 1 else None,
     )
-    spec = LocalSpec((*[Axis()] * missing, *axes), tuple(sorted(set(steps))), call.scoring)
     out, lse = (
         jnp.squeeze(x, range(batch_rank, batch_rank + missing))
         for x in _backends.local_attention(inputs, data, spec, operation, backend)

@@ -107,3 +107,22 @@ def test_per_example_gradients(name, backend_name):
     for i, row in enumerate(got):
         example = jax.tree.map(lambda x, i=i: x[i], (own, case.data))
         assert_close(row, one(case.inputs[shared], *example))
+
+
+@pytest.mark.parametrize("used", [0, 1])
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", ["windowed", "self_referential"])
+def test_an_output_that_the_loss_leaves_out_has_a_cotangent_of_zero(name, backend, used):
+    case = CASES[name]
+    cotangents = [x if i == used else np.zeros_like(x) for i, x in enumerate(case.cotangents)]
+
+    @jax.jit
+    def both_ways(inputs, cotangents):
+        one = jax.vjp(lambda inputs: output(case, backend, inputs)[used], inputs)[1]
+        two = jax.vjp(functools.partial(output, case, backend), inputs)[1]
+        return one(cotangents[used]), two(tuple(cotangents))
+
+    with emulator.chip():
+        got, want = jax.device_get(both_ways(case.inputs, cotangents))
+    assert any(x.any() for x in jax.tree.leaves(want))
+    np.testing.assert_equal(got, want)

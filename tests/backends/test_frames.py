@@ -40,7 +40,7 @@ def test_part_of_a_grid(queries, keys, exact_backend):
         [[a[0], b[0], n, 0] for a, b, n in zip(queries, keys, GRID, strict=True)], "i4"
     )
     seeds = head_seeds(WHOLE.data["dropout_rng"], (), heads=2)
-    data = LocalData(frames, *[None] * 4, seeds, np.array([DILATION] * 2, "i4"))
+    data = LocalData(frames, *[None] * 4, seeds, None)
     run = jax.jit(
         lambda *operands: _backends.local_attention(*operands, SPEC, "part", exact_backend)
     )

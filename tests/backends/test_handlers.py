@@ -12,7 +12,15 @@ from tests.support.backends import NATIVE
 
 ABSENT = np.zeros(0, np.float32)
 UNGROUPED = np.zeros(0, np.int32)
-AXIS = {"before": 1, "after": 1, "stride": 1, "bias_center": 1, "shifts": False, "causal": False}
+AXIS = {
+    "before": 1,
+    "after": 1,
+    "stride": 1,
+    "dilation": 1,
+    "bias_center": 1,
+    "shifts": False,
+    "causal": False,
+}
 SCORE = {"scale": 1.0, "softcap": 0.0, "dropout_threshold": 0, "dropout_gain": 1.0}
 
 
@@ -69,6 +77,8 @@ def test_descriptors_are_typed():
         ({"results": (X[:1], X[..., 0])}, "out must be"),
         ({"axis": {"before": -1}}, "must not be negative"),
         ({"axis": {"stride": 0, "shifts": True}}, "stride must be"),
+        ({"axis": {"before": 0, "stride": 2, "shifts": True}}, "stride must be"),
+        ({"axis": {"dilation": 0}}, "dilation must be positive"),
         ({"score": {"softcap": -1.0}}, "softcap must be"),
         ({"head_axes": [-2]}, "an entry for each buffer"),
         ({"head_axes": [-2] * 18, "query": X[0]}, "must have a group of heads"),

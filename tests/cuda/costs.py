@@ -34,6 +34,16 @@ def main_loop(code):
     return [code[i] for i in loop], [code[i] for i in loop if i not in optional]
 
 
+def before_first_product(code, passes):
+    """Those instructions, and their share of all that a warp runs in so many passes of the loop.
+
+    Both count every branch as taken, and so the planning that only a block's first warp does.
+    """
+    before = next(i for i, instruction in enumerate(code) if "HMMA" in instruction)
+    loop, _ = main_loop(code)
+    return before, before / (len(code) + (passes - 1) * len(loop))
+
+
 def resident_warps(threads, registers, shared_bytes):
     """Registers come in eights, and the system keeps 1 KiB of shared memory for each block."""
     warps = threads // 32

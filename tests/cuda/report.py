@@ -61,13 +61,15 @@ def schedule_rows():
         for launch in problem.train(last_blocks=0):
             tiles = (launch.row_tile, launch.column_tile)
             kernel = toolkit.short_name(launch.kernel)
-            loop, always = costs.main_loop(toolkit.named_machine_code(module, kernel))
+            code = toolkit.named_machine_code(module, kernel)
+            loop, always = costs.main_loop(code)
             yield (
                 name,
                 kernel,
                 *(" x ".join(map(str, tile[-len(problem.grid) :])) for tile in tiles),
                 f"{problem.issued_pairs(launch) / problem.useful_pairs:.2f}",
                 " to ".join(f"{len(x) / costs.products(x):.1f}" for x in (always, loop)),
+                "{:,} ({:.0%})".format(*costs.before_first_product(code, problem.passes(launch))),
                 costs.resident_warps(launch.threads, resources[kernel]["REG"], launch.shared_bytes),
                 f"{problem.bytes_read(launch) / 2**20:,.0f}",
             )
@@ -92,9 +94,20 @@ def main():
     )
     table(
         "The tiles that an H100 gets, the products that they issue for each useful one, the main "
-        "loop's instructions for each product, the warps that a multiprocessor holds, and what "
-        "the blocks read from the second-level cache or beyond.",
-        ["Problem", "Kernel", "Rows", "Columns", "Issued", "Instructions", "Warps", "MiB read"],
+        "loop's instructions for each product, the instructions before a block's first product "
+        "with their share of its all, the warps that a multiprocessor holds, and what the blocks "
+        "read from the second-level cache or beyond.",
+        [
+            "Problem",
+            "Kernel",
+            "Rows",
+            "Columns",
+            "Issued",
+            "Instructions",
+            "Before the first product",
+            "Warps",
+            "MiB read",
+        ],
         schedule_rows(),
     )
     table(

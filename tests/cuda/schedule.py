@@ -73,6 +73,11 @@ class Problem:
             pairs *= int(tiles.sum())
         return pairs
 
+    def passes(self, launch):
+        """The tiles that a warp multiplies, on average."""
+        tile = math.prod(launch.row_tile) * math.prod(launch.column_tile)
+        return self.issued_pairs(launch) / (launch.blocks * tile)
+
     def bytes_read(self, launch):
         """Of vectors. A block reads those of its rows, and two for each token of their halo."""
         role = toolkit.short_name(launch.kernel).split()[1]

@@ -9,10 +9,9 @@ from tests import emulator
 from tests.backends.test_handlers import ABSENT, AXIS, FRAMES, OPERANDS, SCORE, UNGROUPED, ones
 
 X = ones(2, 1, 1, 7, 3, 8, dtype=np.float16)
-LAUNCH = {"dilation0": 1, "dilation1": 1, "dilation2": 1, "exact_float32": False}
 
 
-def train(x=X, axis=None, launch=None, words=4096, **changes):
+def train(x=X, axis=None, words=4096, **changes):
     """Gives the output and the values' gradient."""
     with emulator.chip():
         module = extension.cuda()
@@ -21,7 +20,7 @@ def train(x=X, axis=None, launch=None, words=4096, **changes):
             **dict.fromkeys(["axis0", "axis1"], one),
             "axis2": module.AxisRule(**AXIS | (axis or {})).attributes(),
             "score": module.ScoreRule(**SCORE).attributes(),
-            "launch": module.LaunchRule(**LAUNCH | (launch or {})).attributes(),
+            "launch": module.LaunchRule(exact_float32=False).attributes(),
             "head_axes": UNGROUPED,
         }
         operands = [*(OPERANDS | dict.fromkeys(["query", "key", "value"], x) | changes).values()]
@@ -49,17 +48,13 @@ def test_local_attention_refuses(changes, message):
         train(**changes)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "message"),
-    [(np.float16, "x must be float32"), (np.float32, "workspace is too small")],
-)
-def test_the_recurrence_refuses(dtype, message):
-    x, weights = ones(2, 1, 128, dtype=dtype), ones(1, 128, 388)
+def test_the_recurrence_refuses_a_small_workspace():
+    x, weights = ones(2, 1, 128), ones(1, 128, 388)
     results = (ones(9, dtype=np.uint32), x, weights, ABSENT)
     call = jax.ffi.ffi_call("jax_attn_cuda_self_referential_forward", results)
     with emulator.chip():
         rule = extension.cuda().RecurrenceRule(output_dim=128, traced=False).attributes()
-        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="is too small"):
             jax.block_until_ready(
                 call(x, weights, ABSENT, ABSENT, ABSENT, rule=rule, head_axes=UNGROUPED)
             )
@@ -69,7 +64,7 @@ def test_no_frame_or_dilation_leaves_the_buffers():
     rng = np.random.default_rng(0)
     extremes = np.array([-(2**31), -9, -1, 0, 0, 1, 2, 5, 7, 2**31 - 9, 2**31 - 1], np.int32)
     seen = set()
-    for attempt in range(60):
+    for attempt in range(84):
         frames = FRAMES.copy()
         frames[:, 2] = rng.choice(extremes, (2, 4))
         frames[1, attempt % 3] = rng.choice(extremes[2:7], 4)
@@ -80,10 +75,10 @@ def test_no_frame_or_dilation_leaves_the_buffers():
                 "before": reach,
                 "after": reach,
                 "causal": attempt % 5 == 0,
+                "dilation": [1, 1, 3, 2**31 - 1][attempt // 2 % 4],
             },
-            launch={"dilation2": [1, 1, -5, 2**31 - 1][attempt // 2 % 4]},
             frames=frames,
-            dilation=rng.choice(extremes, (2, 3, 3)),
+            dilation=rng.choice(extremes, (2, 3, 3)) if attempt % 7 < 4 else ABSENT,
             global_mask=rng.random((2, 1, 1, 7)) < 0.2 if attempt % 3 else ABSENT,
         )
         seen |= set(np.round(out, 2).ravel().tolist())

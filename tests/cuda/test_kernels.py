@@ -1,5 +1,6 @@
 """Cases that reach each CUDA kernel and each way of launching it. They also run on a real GPU."""
 
+import contextlib
 import functools
 
 import jax
@@ -93,6 +94,52 @@ def test_long_reductions_are_split(name):
     assert ON_GPU or max(launch.parts for launch in launches) > 1
 
 
+GROUPED = {
+    "plain": cases.neighborhood((9, 11), (3, 5), heads=6, kv_heads=2, dilation=(2, 1)),
+    "features": cases.windowed(
+        83, 9, heads=6, kv_heads=2, global_mask=0.05, dtype="float16", **FEATURES
+    ),
+    **{
+        f"own dilations in {dtype}": cases.windowed(
+            83,
+            5,
+            heads=8,
+            kv_heads=2,
+            dilation=(1, 1, 3, 1, 2, 99, 2, 99),
+            global_mask=0.05,
+            dtype=dtype,
+            **FEATURES,
+        )
+        for dtype in cases.DTYPES
+    },
+    "every head its own dilation": cases.windowed(
+        70, 2, batch=(1,), heads=32, kv_heads=1, dilation=tuple(range(1, 33)), dtype="bfloat16"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GROUPED)
+def test_a_key_head_sums_over_its_query_heads(name):
+    check(GROUPED[name], multiprocessors=1)
+
+
+@pytest.mark.parametrize("name", ["plain", "features"])
+def test_a_key_heads_sum_is_split_where_the_gpu_would_be_idle(name):
+    launches = check(GROUPED[name])
+    parts = [launch.parts for launch in launches if "dKV" in toolkit.short_name(launch.kernel)]
+    assert ON_GPU or {*parts} == {3}
+
+
+def test_an_sm_75_has_kernels_for_float16_and_falls_back_for_the_rest():
+    """A GPU is what it is, and any newer one has kernels for all."""
+    with on_cuda(by_default=True, architecture=75) as backend:
+        for dtype in cases.DTYPES:
+            case = cases.windowed(9, 2, dtype=dtype)
+            text = case.program(jax_attn.windowed_attention).lower(*case.arguments).as_text()
+            assert ("@jax_attn_cuda" in text) == (backend == "cuda" or dtype == "float16")
+            accuracy.check(case, backend)
+
+
 @functools.cache
 def on_chip(dtype, dim, variant):
     features = FEATURES if variant == "general" else {}
@@ -117,8 +164,8 @@ def test_an_example_of_nan_reaches_no_other():
         return x if len(x) != 3 else np.concatenate([x[:1] * np.nan, x[1:]])
 
     inputs, cotangents = jax.tree.map(poison, (case.inputs, case.cotangents))
-    program = case.program(jax_attn.windowed_attention, backend="cuda")
-    with on_cuda():
+    with on_cuda() as backend:
+        program = case.program(jax_attn.windowed_attention, backend=backend)
         clean = jax.device_get(program(*case.arguments))
         poisoned = jax.device_get(program(inputs, case.data, cotangents))
     assert np.isnan(poisoned["output"][0][case.data["token_mask"][0]]).all()
@@ -131,13 +178,14 @@ def test_the_precision_is_that_of_the_call_even_backwards():
 
     def exactly(**arguments):
         with jax.default_matmul_precision("highest"):
-            return jax_attn.windowed_attention(**arguments, backend="cuda")
+            return jax_attn.windowed_attention(**arguments, backend=backend)
 
-    with on_cuda("default"):
+    with on_cuda("default") as backend:
         exact, quick = (
             jax.device_get(case.program(exactly)(*case.arguments)),
-            accuracy.run(case, "cuda"),
+            accuracy.run(case, backend),
         )
     accuracy.assert_follows_rule(case, exact)
-    with pytest.raises(AssertionError):
+    # An sm_75 has no TF32.
+    with pytest.raises(AssertionError) if backend else contextlib.nullcontext():
         accuracy.assert_follows_rule(case, quick)

@@ -94,6 +94,31 @@ def test_kernels_are_loaded_before_a_program_runs(case):
         assert {launch.was_loaded for launch in launches()} == {True}
 
 
+@pytest.mark.parametrize(
+    ("case", "searches"),
+    [(cases.windowed(977, 2, dim=128, additional=3), True), (cases.self_referential(3, 96), False)],
+    ids=["attention", "recurrence"],
+)
+def test_a_second_run_asks_for_nothing_but_its_device(case, searches):
+    """No other test has these sizes, so the first run has to find its tiles."""
+    controls = emulator.controls()
+
+    def counts():
+        return np.array([controls.tiling_searches(), controls.calls() - len(controls.launches())])
+
+    with emulator.chip(last_blocks=0):
+        function = getattr(jax_attn, case.operation)
+        program = case.program(function, backend="cuda").lower(*case.arguments).compile()
+        runs = []
+        for _ in range(2):
+            before = counts()
+            jax.block_until_ready(program(*case.arguments))
+            runs.append(tuple(counts() - before))
+    (first_searches, first_queries), second = runs
+    assert (first_searches > 0, first_queries > 10) == (searches, True)
+    assert second == (0, 2)  # one query for each handler
+
+
 @with_every_launch
 def test_every_error_of_cudas_becomes_an_error_of_xlas(case):
     function = getattr(jax_attn, case.operation)

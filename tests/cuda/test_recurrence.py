@@ -59,8 +59,19 @@ def test_shape(name, multiprocessors):
     check(CASES[name], multiprocessors=multiprocessors)
 
 
-def test_bfloat16_needs_nothing_that_sm_75_lacks():
-    check(cases.self_referential(9, 7, dtype="bfloat16"), architecture=75)
+@pytest.mark.parametrize("architecture", [75, 90])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_vectors_may_start_and_end_within_a_word(dtype, architecture):
+    """Each array has an odd number of elements, and the sequence is longer than a chunk."""
+    case = cases.self_referential(
+        19, 7, batch=(1,), output_dim=5, token_mask=np.arange(19) != 4, dtype=dtype
+    )
+    check(case, architecture=architecture)
+
+
+def test_16_bit_vectors_that_do_not_fit_shared_memory():
+    case = cases.self_referential(3, 3, **ONE, output_dim=5001, dtype="float16")
+    check(case, architecture=75)
 
 
 def test_an_example_of_nan_reaches_no_other():

@@ -1,5 +1,7 @@
 """What the kernels issue. These are counts, and nothing here is timed."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -40,6 +42,21 @@ def test_the_main_loop_holds_one_tiles_products():
     loop, always = costs.main_loop(code)
     assert costs.products(loop) == costs.products(always) == 2 * 16 * 64 * 64 // (16 * 8 * 16)
     assert len(always) < len(loop) < len(code) / 2
+
+
+@functools.cache
+def machine_code(kernel):
+    return toolkit.named_machine_code(toolkit.built_module(), kernel)
+
+
+@pytest.mark.parametrize("kernel", [3, 7])
+def test_small_windows_spend_most_instructions_after_the_first_product(kernel):
+    problem = Problem(8, (56, 56), 2, 32, (kernel, kernel))
+    for launch in problem.train(last_blocks=0):
+        code = machine_code(toolkit.short_name(launch.kernel))
+        before, share = costs.before_first_product(code, problem.passes(launch))
+        assert before < 1000
+        assert share < 0.5
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ from unittest import mock
 
 import jax
 
-from jax_attn._backends import extension
+from jax_attn._backends import extension, selection
+from jax_attn._cli import doctor
 from tests.emulator.build import build
 
 # Shared memory for one block, in KiB.
@@ -74,3 +75,26 @@ def chip(*args, **settings):
             yield controls().launches
     finally:
         _configure(Chip())
+
+
+@contextlib.contextmanager
+def as_the_gpu(*args, **settings):
+    """Like `chip`, and `backend=None` and the doctor now take the CPU for that GPU."""
+    choose, devices = selection.choose, doctor._devices
+
+    def choose_as_on_a_gpu(backend, dtype, platform, inputs=None):
+        with mock.patch.object(
+            extension, "load_cuda", return_value=load()._replace(platform="cuda")
+        ):
+            return choose(backend, dtype, "cuda", inputs)
+
+    jax.clear_caches()  # they hold what was chosen before
+    try:
+        with (
+            chip(*args, **settings) as launches,
+            mock.patch.object(selection, "choose", choose_as_on_a_gpu),
+            mock.patch.object(doctor, "_devices", lambda name: devices(name and "cpu")),
+        ):
+            yield launches
+    finally:
+        jax.clear_caches()

@@ -49,6 +49,7 @@ def probes(tmp_path_factory):
         ("pack_f16", r"F2FP"),
         ("pack_bf16", r"F2FP\.BF16"),
         ("convert_f16", r"F2F"),
+        ("widen_f16", r"HADD2\.F32"),
         ("to_tf32", r"F2FP\.TF32"),
     ],
 )

@@ -25,5 +25,12 @@ def test_a_script_gets_the_emulator_its_arguments_and_its_exit_status(tmp_path):
     assert "take float16 alone" in emulate("--architecture", "75", script, "float32").stderr
 
 
+def test_a_module_gets_the_emulator_as_its_default_device(tmp_path, monkeypatch):
+    (tmp_path / "module.py").write_text(SCRIPT.replace(', backend="cuda"', ""))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    done = emulate("-m", "module", "float32", "-m")
+    assert (done.stdout, done.returncode) == ("3.0 ['-m']\n1\n", 7)
+
+
 def test_a_missing_script_is_named():
     assert emulate("absent.py").stderr.endswith("there is no file absent.py\n")

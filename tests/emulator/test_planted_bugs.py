@@ -32,7 +32,15 @@ FINDINGS = {
     "different_barriers": "divergent barrier",
     "shuffle_in_branch": "divergent warp",
     "too_much_shared": "invalid argument",
-    "wrong_stream": "not XLA's stream",
+    "wrong_stream": "stream capture forbids work that is not on XLA's stream",
+    "allocates": "stream capture forbids cudaMalloc",
+    "frees": "stream capture forbids cudaFree",
+    "copies_to_the_host": "stream capture forbids cudaMemcpy",
+    "polls_the_stream": "stream capture forbids cudaStreamQuery",
+    "waits_for_the_stream": "stream capture forbids cudaStreamSynchronize",
+    "waits_for_the_device": "stream capture forbids cudaDeviceSynchronize",
+    "launches_nothing": "the captured graph is empty",
+    "host_reads_an_operand": "the operand is not there yet",
 }
 
 

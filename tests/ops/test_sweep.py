@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, note, settings
 
 from tests.support import accuracy, random_cases
-from tests.support.backends import CUDA_TARGETS, ON_GPU, TARGETS, selected
+from tests.support.backends import CUDA_TARGETS, IS_GPU_CHECK, TARGETS, selected
 from tests.support.random_cases import generators
 
 
 def check_everywhere(case):
-    for target in CUDA_TARGETS if ON_GPU else TARGETS:
+    for target in CUDA_TARGETS if IS_GPU_CHECK else TARGETS:
         with selected(target) as backend:
             note(target)
             accuracy.check(case, backend)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 
 import jax
 
@@ -9,7 +10,9 @@ from jax_attn._backends import extension
 from tests import emulator
 from tests.support.compiling import compile_quickly
 
-# `"cuda"` runs on the emulator, unless `make gpu-check` sets this. The rest stays on the CPU.
+# `"cuda"` runs on the emulator, unless `make gpu-check` sets this to 1. The rest stays on the CPU.
+# A rehearsal runs the same tests as a GPU would, on the emulator.
+IS_GPU_CHECK = "JAX_ATTN_TEST_GPU" in os.environ
 ON_GPU = os.environ.get("JAX_ATTN_TEST_GPU") == "1"
 jax.config.update("jax_platforms", "cuda,cpu" if ON_GPU else "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -29,12 +32,26 @@ TARGETS = [*HOST_TARGETS, *CUDA_TARGETS]
 _CHIPS = {"highest": {"architecture": 90}, "default": {"architecture": 80, "multiprocessors": 1}}
 
 
+def has_float16_alone():
+    """Whether attention must fall back to "xla" for other dtypes, as on an sm_75."""
+    return extension.cuda().code_architecture(extension.gpu_ordinals()[0]) < 80
+
+
 @contextlib.contextmanager
-def on_cuda(precision="default", **chip):
-    """On the GPU, or else on such an emulated chip."""
-    device = jax.default_device(jax.devices("cuda")[0]) if ON_GPU else emulator.chip(**chip)
-    with device, jax.default_matmul_precision(precision):
-        yield "cuda"
+def on_cuda(precision="default", by_default=False, **chip):
+    """On the GPU, or else on such an emulated chip. `by_default` serves `backend=None` too.
+
+    Gives a `backend` argument. On an sm_75 that is None, and its one fallback is no error.
+    """
+    if ON_GPU:
+        device = jax.default_device(jax.devices("cuda")[0])
+    else:
+        device = (emulator.as_the_gpu if by_default else emulator.chip)(**chip)
+    with device, jax.default_matmul_precision(precision), warnings.catch_warnings():
+        falls_back = (ON_GPU or by_default) and has_float16_alone()
+        if falls_back:
+            warnings.filterwarnings("ignore", ".*take float16 alone", RuntimeWarning)
+        yield None if falls_back else "cuda"
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from jax import Array
 
 from jax_attn import _dropout
 from jax_attn._backends import results
-from jax_attn._backends.operands import AXES, LocalData, LocalInputs, LocalSpec, sum_dtype
+from jax_attn._backends.operands import AXES, Frame, LocalData, LocalInputs, LocalSpec, sum_dtype
 from jax_attn._backends.xla.global_tokens import add_global_tokens
 from jax_attn._backends.xla.loops import over_examples, require_known_sizes
 from jax_attn._backends.xla.softmax import Keys, Queries, attend_to_all, merge, normalize, take
@@ -20,10 +20,8 @@ def local_attention(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tu
     out, lse = results.local_attention(inputs, spec, traced=False)
     if inputs.query.size == 0:
         return jnp.zeros_like(out), jnp.full_like(lse, -jnp.inf)
-    # Given constant frames, XLA would spend its compile time folding masks as long as the input.
-    data = data._replace(frames=jax.lax.optimization_barrier(data.frames))
     one_example = functools.partial(_attend_example, spec=spec)
-    values, logs = over_examples(one_example, data.frames.ndim - 2)(inputs, data)
+    values, logs = over_examples(one_example, len(inputs.batch))(inputs, data)
     return values.reshape(out.shape).astype(out.dtype), logs.reshape(lse.shape)
 
 
@@ -61,7 +59,12 @@ def _additional_keys(vectors: Array, values: Array, data: LocalData) -> Keys:
 
 def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tuple[Array, Array]:
     query_grid, key_grid = inputs.query.shape[:AXES], inputs.key.shape[:AXES]
-    query_origin, key_origin, extent, period = data.frames.T
+    frames = data.frames
+    if frames is None:
+        frames = jnp.asarray(list(map(Frame.whole, query_grid, key_grid)), jnp.int32)
+    # Given constant frames, XLA would spend its compile time folding masks as long as the input.
+    frames = jax.lax.optimization_barrier(frames)
+    query_origin, key_origin, extent, period = frames.T
     query_at, key_at = _positions(query_grid, query_origin), _positions(key_grid, key_origin)
 
     real_keys = ((key_at >= 0) & (key_at < extent[:, None])).all(0)
@@ -93,7 +96,9 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tu
     if data.global_mask is not None:
         is_global_key = real_keys & data.global_mask.ravel()
         window_keys = window_keys._replace(real=real_keys & ~is_global_key)
-    partial = attend_in_windows(queries, window_keys, inputs.bias, data, spec, query_grid, key_grid)
+    partial = attend_in_windows(
+        queries, window_keys, inputs.bias, frames, data.dilations, spec, query_grid, key_grid
+    )
 
     if data.global_mask is not None:
         is_global = real & take(is_global_key, own_key)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._backends.operands import AXES, LocalData, LocalSpec
+from jax_attn._backends.operands import AXES, LocalSpec
 from jax_attn._backends.sharding import repeat_heads
 from jax_attn._backends.xla.geometry import Halo, TiledAxis
 from jax_attn._backends.xla.loops import map_chunks
@@ -93,7 +93,8 @@ def _attend_head_by_head(
     queries: Queries,
     keys: Keys,
     bias: Array | None,
-    data: LocalData,
+    frames: Array,
+    dilations: Array,
     spec: LocalSpec,
     axes: Sequence[TiledAxis],
 ) -> Partial:
@@ -105,7 +106,7 @@ def _attend_head_by_head(
     def one_head(queries: Queries, keys: Keys, bias: Array | None, dilation: Array) -> Partial:
         line = axes[-1].with_dilation(dilation)
         tiles = take(queries, line.members())
-        partials = _attend_tiles(tiles, keys, bias, data.frames, spec, [*axes[:-1], line])
+        partials = _attend_tiles(tiles, keys, bias, frames, spec, [*axes[:-1], line])
         return take(
             jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:, 0], partials), line.places()
         )
@@ -120,7 +121,7 @@ def _attend_head_by_head(
         queries._replace(vectors=apart(queries.vectors), codes=apart(queries.codes)),
         keys._replace(vectors=vectors, values=values, codes=apart(keys.codes)),
         None if bias is None else bias[:, None],
-        data.dilations[:, -1],
+        dilations[:, -1],
     )
 
 
@@ -128,15 +129,16 @@ def attend_in_windows(
     queries: Queries,
     keys: Keys,
     bias: Array | None,
-    data: LocalData,
+    frames: Array,
+    dilations: Array | None,
     spec: LocalSpec,
     query_grid: Grid,
     key_grid: Grid,
 ) -> Partial:
     """Tokens are in row-major order of their grids."""
     axes = _tile_axes(spec, query_grid, key_grid)
-    if len(spec.dilations) > 1:
-        return _attend_head_by_head(queries, keys, bias, data, spec, axes)
+    if dilations is not None:
+        return _attend_head_by_head(queries, keys, bias, frames, dilations, spec, axes)
     tiles = jax.tree.map(lambda x: _to_tiles(x, axes), queries)
-    partials = _attend_tiles(tiles, keys, bias, data.frames, spec, axes)
+    partials = _attend_tiles(tiles, keys, bias, frames, spec, axes)
     return jax.tree.map(lambda x: _from_tiles(x, axes), partials)

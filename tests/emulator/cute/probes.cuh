@@ -47,10 +47,10 @@ PROBE(theirs_load_matrices, cute::SM75_U32x4_LDSM_N::copy(ROW, A))
 PROBE(ours_load_matrices_transposed, ptx::load_matrices_transposed(a, row))
 PROBE(theirs_load_matrices_transposed, cute::SM75_U16x8_LDSM_T::copy(ROW, A))
 
-PROBE(ours_copy_async_16, ptx::copy_async<16>(row, global, b[0]); ptx::wait_for_copies())
+PROBE(ours_copy_async_16, ptx::copy_async<16>(row, global, b[0] ? 16 : 0); ptx::wait_for_copies())
 PROBE(theirs_copy_async_16, cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*global, *row, b[0]);
       cute::cp_async_wait<0>())
-PROBE(ours_copy_async_8, ptx::copy_async<8>(row, global, b[0]); ptx::wait_for_copies())
+PROBE(ours_copy_async_8, ptx::copy_async<8>(row, global, b[0] ? 8 : 0); ptx::wait_for_copies())
 PROBE(theirs_copy_async_8,
       cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<uint2>::copy(*reinterpret_cast<const uint2*>(global),
                                                          *reinterpret_cast<uint2*>(row), b[0]);
@@ -68,5 +68,7 @@ PROBE(swapped_pack_bf16, a[0] = ptx::pack_bf16(c[1], c[0]))
 PROBE(theirs_pack_bf16, a[0] = word(__floats2bfloat162_rn(c[0], c[1])))
 PROBE(ours_convert_f16, a[0] = ptx::to_f16(c[1]))
 PROBE(theirs_convert_f16, a[0] = __half_as_ushort(__float2half_rn(c[1])))
+PROBE(ours_widen_f16, c[0] = ptx::from_f16(a[1]))
+PROBE(theirs_widen_f16, c[0] = __half2float(__ushort_as_half(a[1])))
 PROBE(ours_to_tf32, a[0] = ptx::to_tf32(c[0]))
 PROBE(theirs_to_tf32, a[0] = word(cutlass::NumericConverter<cutlass::tfloat32_t, float>()(c[0])))

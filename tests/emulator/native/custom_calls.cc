@@ -22,9 +22,12 @@ class DeviceBuffer {
     if (bytes_ < kLargestCopy) {
       storage_.resize(bytes_ + 2 * kMargin, '\xff');
       view.data = storage_.data() + kMargin;
-      if (!is_result && bytes_ > 0) std::memcpy(view.data, host_, bytes_);
     }
     add_buffer(std::move(name), view.data, bytes_, is_result);
+  }
+
+  void fill() const {
+    if (view.data != host_ && bytes_ > 0) std::memcpy(view.data, host_, bytes_);
   }
 
   void copy_back() const {
@@ -52,6 +55,16 @@ XLA_FFI_Error* make_error(const XLA_FFI_Api* api, const std::string& message) {
   return api->XLA_FFI_Error_Create(&args);
 }
 
+// Gives the first fault, or nothing.
+std::string replay(const Graph& graph) {
+  if (!graph.refusal.empty()) return graph.refusal;
+  if (graph.nodes.empty()) return "the captured graph is empty";
+  for (const auto& node : graph.nodes) {
+    if (std::string fault = node(); !fault.empty()) return fault;
+  }
+  return "";
+}
+
 XLA_FFI_Error* run(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* original) {
   const auto* extension = original->extension_start;  // its type's name varies with jaxlib
   if (extension && extension->type == XLA_FFI_Extension_Metadata) return handler(original);
@@ -74,7 +87,14 @@ XLA_FFI_Error* run(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* original) {
   frame.api = &api;
   frame.args.args = args.data();
   frame.rets.rets = rets.data();
+  machine.graph = {};
   if (XLA_FFI_Error* error = handler(&frame)) return error;
+
+  // A graph runs after its capture, so a handler that read an operand has found NaN there.
+  for (const DeviceBuffer& operand : operands) operand.fill();
+  if (const std::string fault = replay(machine.graph); !fault.empty()) {
+    return make_error(original->api, fault);
+  }
 
   for (size_t i = 0; i < results.size(); ++i) {
     const XLA_FFI_Buffer& view = results[i].view;

@@ -37,7 +37,7 @@ Four<uint32_t> load_matrices(const void* row, bool transposed);
 Four<float> mma(Mma kind, Four<float> c, Four<uint32_t> a, uint32_t b0, uint32_t b1);
 
 void move_vector(void* to, const void* from, int bytes);
-void copy_async(void* shared, const void* global, int bytes, bool real);
+void copy_async(void* shared, const void* global, int bytes, int read_bytes);
 void wait_for_copies();
 
 uint32_t pack_f16(float low, float high);

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -39,6 +40,12 @@ struct Launch {
   int64_t wavefronts = 0, conflicts = 0;
 };
 
+// What a handler has put on XLA's stream.
+struct Graph {
+  std::vector<std::function<std::string()>> nodes;  // each runs, and gives its fault or nothing
+  std::string refusal;                              // why the capture is void, if it is
+};
+
 struct Machine {
   std::mutex mutex;  // held for a whole custom call
   Settings settings = {};
@@ -46,6 +53,9 @@ struct Machine {
   std::map<const void*, int> shared_allowances;
   std::set<const void*> loaded;
   int calls = 0;
+  // Handlers remember what they learn of a device, so each configuration is a new one.
+  int ordinal = 0;
+  Graph graph;
 
   cudaStream_t stream() { return reinterpret_cast<cudaStream_t>(this); }
 };

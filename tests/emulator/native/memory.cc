@@ -57,8 +57,8 @@ struct Region {
 
 struct Copy {
   void* to;
-  const void* from;  // null for zeros
-  int bytes;
+  const void* from;
+  int bytes, read_bytes;  // the rest are zeros
 };
 
 constexpr size_t kMostShared = 256 * 1024;
@@ -197,20 +197,24 @@ void move_vector(void* to, const void* from, int bytes) {
 }
 
 // The copy may land at any moment until its wait, so its target is out of everyone's reach.
-void copy_async(void* to, const void* from, int bytes, bool real) {
+void copy_async(void* to, const void* from, int bytes, int read_bytes) {
   require_sm80();
   check_is_shared(to);
   check_access(to, bytes, bytes, Access::kWrite, __builtin_return_address(0));
-  if (real && !find_buffer(from, bytes)) fail("out-of-bounds read by a copy");
-  if (real) check_access(from, bytes, bytes, Access::kRead, nullptr);
+  if (read_bytes < 0 || read_bytes > bytes) fail("a copy that reads more than it writes");
+  if (read_bytes > 0) {
+    if (!find_buffer(from, read_bytes)) fail("out-of-bounds read by a copy");
+    check_access(from, read_bytes, bytes, Access::kRead, nullptr);
+  }
   set_written(shared, to, bytes, kInFlight);
-  pending[running->index].push_back({to, real ? from : nullptr, bytes});
+  pending[running->index].push_back({to, from, bytes, read_bytes});
 }
 
 void wait_for_copies() {
   require_sm80();
   for (const Copy& copy : pending[running->index]) {
-    copy.from ? std::memcpy(copy.to, copy.from, copy.bytes) : std::memset(copy.to, 0, copy.bytes);
+    std::memset(copy.to, 0, copy.bytes);
+    if (copy.read_bytes > 0) std::memcpy(copy.to, copy.from, copy.read_bytes);
     set_written(shared, copy.to, copy.bytes, epoch);
   }
   pending[running->index].clear();

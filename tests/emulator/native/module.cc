@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "common/window.h"
+#include "cuda/local/tiling.h"
 #include "cuda/self_referential/plan.h"
 #include "tests/emulator/native/custom_calls.h"
 #include "tests/emulator/native/machine.h"
@@ -19,6 +20,20 @@ ffi::Error run_planted(cudaStream_t stream, ffi::Buffer<ffi::F32> in,
                        ffi::ResultBuffer<ffi::F32> out, int32_t number) {
   const PlantedCall call = {static_cast<Bug>(number), in.typed_data(), out->typed_data(),
                             static_cast<int>(in.element_count())};
+  // These ignore their errors.
+  float first = 0;
+  void* memory = nullptr;
+  if (call.bug == Bug::allocates) cudaMalloc(&memory, sizeof(first));
+  if (call.bug == Bug::frees) cudaFree(memory);
+  if (call.bug == Bug::copies_to_the_host) cudaMemcpy(&first, call.in, 4, cudaMemcpyDeviceToHost);
+  if (call.bug == Bug::polls_the_stream) cudaStreamQuery(stream);
+  if (call.bug == Bug::waits_for_the_stream) cudaStreamSynchronize(stream);
+  if (call.bug == Bug::waits_for_the_device) cudaDeviceSynchronize();
+  if (call.bug == Bug::launches_nothing) return ffi::Error::Success();
+  if (call.bug == Bug::host_reads_an_operand && std::isnan(call.in[0])) {
+    return ffi::Error::Internal("the operand is not there yet");
+  }
+
   const cudaLaunchConfig_t config = {
       dim3(call.count / kPlantedTile), dim3(kPlantedThreads),
       call.bug == Bug::too_much_shared ? 49 * 1024 : kPlantedTile * sizeof(float),
@@ -45,6 +60,7 @@ void configure(int architecture, int code_architecture, int multiprocessors, int
   machine.loaded.clear();
   machine.launches.clear();
   machine.calls = 0;
+  ++machine.ordinal;
 }
 
 // For so many sequences, with as many outputs as inputs, on the present chip.
@@ -89,6 +105,7 @@ PYBIND11_MODULE(_emulator, module) {
     return machine.launches;
   });
   module.def("calls", [] { return machine.calls; });
+  module.def("tiling_searches", jax_attn::cuda::tiling_searches);
   module.def("on_host", [](const py::capsule& handler) {
     const auto original = reinterpret_cast<XLA_FFI_Handler*>(handler.get_pointer());
     return py::capsule(reinterpret_cast<void*>(on_host(original)));
@@ -104,10 +121,11 @@ PYBIND11_MODULE(_emulator, module) {
   // Gives a token's keys, and the queries that see it.
   module.def("window", [](int before, int after, int stride, bool shifts, bool causal, int rank,
                           int members) {
-    const jax_attn::AxisRule rule = {before, after, stride, 0, shifts, causal};
-    const auto keys = key_ranks(rule, rank, members), queries = query_ranks(rule, rank, members);
+    const jax_attn::Window window({before, after, stride, 1, 0, shifts, causal});
+    const auto keys = window.keys(rank, members), queries = window.queries(rank, members);
     return std::pair(std::pair(keys.begin, keys.end), std::pair(queries.begin, queries.end));
   });
+  module.def("divide", [](uint32_t n, uint32_t d) { return n / jax_attn::Divisor(d); });
   module.def("plan_recurrence", plan_recurrence);
   module.def("to_f16", to_f16);
   module.def("from_f16", from_f16);

@@ -13,7 +13,7 @@ __global__ void reverse_tiles(PlantedCall call) {
 
   if (!(has(Bug::uninitialised_shared) && t == 5)) {
     const int from = 4 * t + has(Bug::misaligned_copy) + 4 * has(Bug::copy_past_operand);
-    ptx::copy_async<16>(tile + 4 * t, in + from, true);
+    ptx::copy_async<16>(tile + 4 * t, in + from, 16);
   }
   if (has(Bug::no_wait_before_exit)) return;
   if (!has(Bug::no_wait) && !has(Bug::wait_after_barrier)) ptx::wait_for_copies();

@@ -4,7 +4,7 @@
 
 namespace emulator {
 
-// Each bug is one small change to a kernel that is right without it.
+// Each bug is one small change to a kernel, or to its handler, that is right without it.
 #define EMULATOR_BUGS(BUG)         \
   BUG(none)                        \
   BUG(no_barrier_before_reading)   \
@@ -30,6 +30,14 @@ namespace emulator {
   BUG(shuffle_in_branch)           \
   BUG(too_much_shared)             \
   BUG(wrong_stream)                \
+  BUG(allocates)                   \
+  BUG(frees)                       \
+  BUG(copies_to_the_host)          \
+  BUG(polls_the_stream)            \
+  BUG(waits_for_the_stream)        \
+  BUG(waits_for_the_device)        \
+  BUG(launches_nothing)            \
+  BUG(host_reads_an_operand)       \
   BUG(strided_banks)
 
 #define EMULATOR_ENUMERATOR(name) name,

@@ -1,5 +1,5 @@
-// The CUDA runtime's calls. A kernel runs within its launch, and a fault that is found in it comes
-// back as that launch's error.
+// The CUDA runtime's calls, as they behave while XLA captures its stream into a graph: work is
+// recorded for later, and whatever would wait for the device or bypass the stream is refused.
 #include <cxxabi.h>
 #include <dlfcn.h>
 
@@ -19,8 +19,6 @@ Extent grid_extent;
 namespace {
 
 constexpr int kSharedWithoutAsking = 48 * 1024;
-
-std::string last_fault;
 
 bool is_chosen_to_fail() { return machine.calls++ == machine.settings.failing_call; }
 
@@ -56,28 +54,41 @@ bool is_valid(dim3 grid, dim3 block) {
          block.x % kLanes == 0 && grid.y * grid.z * block.y * block.z == 1;
 }
 
+cudaError_t refuse(const std::string& what, cudaError_t error = cudaErrorStreamCaptureUnsupported) {
+  machine.graph.refusal = "stream capture forbids " + what;
+  return error;
+}
+
+cudaError_t refuse_stream() {
+  return refuse("work that is not on XLA's stream", cudaErrorStreamCaptureImplicit);
+}
+
+std::string run(const Launch& planned, const std::function<void()>& thread) {
+  const Launch& launch = machine.launches.emplace_back(planned);
+  grid_extent = {static_cast<unsigned>(launch.blocks)};
+  begin_launch(launch.shared_bytes);
+  const int64_t count = std::min(launch.blocks, machine.settings.last_blocks.value_or(INT64_MAX));
+  for (int64_t block = launch.blocks - count; block < launch.blocks; ++block) {
+    const std::string fault = run_block(static_cast<unsigned>(block), launch.threads, thread);
+    if (!fault.empty()) return fault + " in " + launch.kernel;
+  }
+  return "";
+}
+
 }  // namespace
 
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const void* argument,
-                   const std::function<void()>& thread) {
+                   std::function<void()> thread) {
   if (is_chosen_to_fail()) return cudaErrorUnknown;
   if (architecture() == 0) return cudaErrorNoKernelImageForDevice;
-  if (config.stream != machine.stream()) return cudaErrorInvalidResourceHandle;
+  if (config.stream != machine.stream()) return refuse_stream();
   if (!is_valid(config.gridDim, config.blockDim)) return cudaErrorInvalidConfiguration;
   const size_t allowed =
       machine.shared_allowances.emplace(kernel, kSharedWithoutAsking).first->second;
   if (config.dynamicSmemBytes > allowed) return cudaErrorInvalidValue;
 
-  const Launch& launch = machine.launches.emplace_back(describe(config, kernel, argument));
-  grid_extent = {config.gridDim.x};
-  begin_launch(config.dynamicSmemBytes);
-  const int64_t count = std::min(launch.blocks, machine.settings.last_blocks.value_or(INT64_MAX));
-  for (int64_t block = launch.blocks - count; block < launch.blocks; ++block) {
-    const std::string fault = run_block(static_cast<unsigned>(block), launch.threads, thread);
-    if (fault.empty()) continue;
-    last_fault = fault + " in " + launch.kernel;
-    return cudaErrorLaunchFailure;
-  }
+  machine.graph.nodes.push_back(
+      [launch = describe(config, kernel, argument), thread] { return run(launch, thread); });
   return cudaSuccess;
 }
 
@@ -85,6 +96,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const v
 
 using emulator::is_chosen_to_fail;
 using emulator::machine;
+using emulator::refuse;
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 
@@ -96,19 +108,18 @@ const char* cudaGetErrorString(cudaError_t error) {
       return "invalid argument";
     case cudaErrorInvalidConfiguration:
       return "invalid configuration argument";
-    case cudaErrorInvalidResourceHandle:
-      return "not XLA's stream";
     case cudaErrorNoKernelImageForDevice:
       return "no kernel image is available for execution on the device";
-    case cudaErrorLaunchFailure:
-      return emulator::last_fault.c_str();
+    case cudaErrorStreamCaptureUnsupported:
+    case cudaErrorStreamCaptureImplicit:
+      return machine.graph.refusal.c_str();
     default:
       return "unknown error";
   }
 }
 
 cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
+  *device = machine.ordinal;
   return is_chosen_to_fail() ? cudaErrorUnknown : cudaSuccess;
 }
 
@@ -144,8 +155,18 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute, int valu
 
 cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream) {
   if (is_chosen_to_fail()) return cudaErrorUnknown;
-  if (stream != machine.stream()) return cudaErrorInvalidResourceHandle;
-  if (!emulator::mark_written(memory, bytes)) return cudaErrorInvalidValue;
-  std::memset(memory, value, bytes);
+  if (stream != machine.stream()) return emulator::refuse_stream();
+  machine.graph.nodes.push_back([=]() -> std::string {
+    if (!emulator::mark_written(memory, bytes)) return "a memset that is not within a result";
+    std::memset(memory, value, bytes);
+    return "";
+  });
   return cudaSuccess;
 }
+
+cudaError_t cudaMalloc(void**, size_t) { return refuse("cudaMalloc"); }
+cudaError_t cudaFree(void*) { return refuse("cudaFree"); }
+cudaError_t cudaMemcpy(void*, const void*, size_t, cudaMemcpyKind) { return refuse("cudaMemcpy"); }
+cudaError_t cudaStreamQuery(cudaStream_t) { return refuse("cudaStreamQuery"); }
+cudaError_t cudaStreamSynchronize(cudaStream_t) { return refuse("cudaStreamSynchronize"); }
+cudaError_t cudaDeviceSynchronize() { return refuse("cudaDeviceSynchronize"); }

@@ -1,5 +1,4 @@
-// The part of CUDA that cuda/ may use. It has nothing that allocates or synchronises, so a handler
-// that did would not compile.
+// The part of CUDA that the emulator knows. A handler that used any other would not compile.
 #pragma once
 
 #include <cmath>
@@ -99,7 +98,6 @@ enum cudaError_t {
   cudaSuccess,
   cudaErrorInvalidValue,
   cudaErrorInvalidConfiguration,
-  cudaErrorInvalidResourceHandle,
   cudaErrorNoKernelImageForDevice,
   cudaErrorInsufficientDriver,
   cudaErrorInvalidDeviceFunction,
@@ -107,7 +105,8 @@ enum cudaError_t {
   cudaErrorUnsupportedPtxVersion,
   cudaErrorJitCompilerNotFound,
   cudaErrorJitCompilationDisabled,
-  cudaErrorLaunchFailure,
+  cudaErrorStreamCaptureUnsupported,
+  cudaErrorStreamCaptureImplicit,
   cudaErrorUnknown,
 };
 
@@ -143,16 +142,25 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* ke
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute which, int value);
 cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream);
 
+// Stream capture forbids these. Each fails, and spoils the capture even if its error is ignored.
+enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
+cudaError_t cudaMalloc(void** memory, size_t bytes);
+cudaError_t cudaFree(void* memory);
+cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind);
+cudaError_t cudaStreamQuery(cudaStream_t stream);
+cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaDeviceSynchronize();
+
 namespace emulator {
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const void* argument,
-                   const std::function<void()>& thread);
+                   std::function<void()> thread);
 }
 
 template <class Call>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Call),
                                const Call& call) {
   return emulator::launch(*config, reinterpret_cast<const void*>(kernel), &call,
-                          [&] { kernel(call); });
+                          [=] { kernel(call); });
 }
 
 // `gridDim` is also a member of cudaLaunchConfig_t, so it cannot be a macro.

@@ -8,6 +8,7 @@
 namespace jax_attn::cuda::ptx {
 
 using emulator::architecture;
+using emulator::from_f16;
 using emulator::shared_memory;
 using emulator::to_f16;
 using emulator::to_tf32;
@@ -16,8 +17,8 @@ using emulator::wait_for_copies;
 JAX_ATTN_DEVICE uint32_t thread_index() { return threadIdx.x; }
 
 template <int kBytes>
-JAX_ATTN_DEVICE void copy_async(void* shared, const void* global, bool real) {
-  emulator::copy_async(shared, global, kBytes, real);
+JAX_ATTN_DEVICE void copy_async(void* shared, const void* global, int read_bytes) {
+  emulator::copy_async(shared, global, kBytes, read_bytes);
 }
 
 template <class T>

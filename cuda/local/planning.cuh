@@ -1,0 +1,158 @@
+// From a block's number to its items.
+//
+// Three threads plan an item, one axis each, while the rest of the block waits. A small window has
+// only two or three tiles of columns, so this has to be short: it is 32-bit, and the host has
+// prepared its divisors.
+#pragma once
+
+#include "cuda/local/item.cuh"
+
+namespace jax_attn::cuda {
+
+constexpr unsigned kPlanners = (1 << kAxes) - 1;
+
+template <class C>
+JAX_ATTN_DEVICE Head find_head(const Pass& pass) {
+  const uint32_t number = blockIdx.x / pass.blocks_per_head;
+  const uint32_t example = number / pass.results.heads, own = number % pass.results.heads;
+  if (!C::kRowsAreKeys) return {number, example, own, own / pass.group};
+  return {number, example, own * pass.group.value() + (C::kGeneral ? pass.round : 0), own};
+}
+
+// The group's query heads that have the round's dilation, or 0 if an earlier round took them.
+JAX_ATTN_DEVICE int count_round_heads(const Pass& pass, const Head& head) {
+  int count = 0;
+#pragma unroll 1
+  for (int other = -pass.round; other < static_cast<int>(pass.group.value()) - pass.round;
+       ++other) {
+    if (!is_in_round(pass, head, other)) continue;
+    if (other < 0) return 0;
+    ++count;
+  }
+  return count;
+}
+
+// As the host cuts rows, for those that depend on operands.
+JAX_ATTN_DEVICE void cut_rows(const SetAxis<true>& rows, const Head& head, Cut& cut, Items& items) {
+  const Pass& pass = rows.pass;
+  if (rows.is_listed()) {
+    const Range listed = rows.ranks(rows.present());
+    cut.first = listed.begin;
+    cut.length = listed.size();
+  } else if (rows.is(Layout::kWindow)) {
+    cut.step = Divisor(pass.problem.dilation_of(query_head_number(pass, head), rows.a));
+  }
+  const uint32_t own_tiles = cut.count_tiles(pass.rows.shape.bits[rows.a]);
+  uint32_t all_tiles = 1, later_tiles = 1;
+  items.rows = 1;
+  unrolled<kAxes>([&](int b) {
+    const uint32_t tiles = __shfl_sync(kPlanners, own_tiles, b);
+    all_tiles *= tiles;
+    if (b > rows.a) later_tiles *= tiles;
+    items.rows *= __shfl_sync(kPlanners, cut.length, b);
+  });
+  items.parts = Divisor(pass.splitting.parts(items.rows));
+  items.count = all_tiles * items.parts.value();
+  cut.tiles = Divisor(own_tiles);
+  cut.later_tiles = Divisor(later_tiles);
+}
+
+// Plans the rows of the axis's `tile`, and each leg's columns along the same axis.
+template <class C>
+JAX_ATTN_DEVICE void plan_axis(const SetAxis<C::kGeneral>& rows, const Cut& cut, uint32_t tile,
+                               Item& item) {
+  const Pass& pass = rows.pass;
+  const int a = rows.a;
+  const Divisor& step = cut.step;
+  const int start = tile % step + (tile / step << pass.rows.shape.bits[a]) * step.value();
+  const int count = min(steps_before(cut.length, start, step), pass.rows.shape.size(a));
+
+  RowAxis& axis = item.rows[a];
+  axis.frame = rows.frame;
+  int group = 0;
+  if (rows.is_listed()) {
+    axis.run = rows.run({cut.first + start, cut.first + start + count});
+    axis.present_begin = 0;
+    axis.present_end = count;
+  } else {
+    const Range present = rows.present();
+    const int first = advance(rows.origin(), start);
+    axis.present_end = min(steps_before(present.end, first, step), count);
+    axis.present_begin = min(steps_before(min(present.begin, present.end), first, step), count);
+    // Ranks are counted from a present row, whose position cannot be negative.
+    const uint32_t position = first + axis.present_begin * step.value();
+    if (axis.present_begin < axis.present_end) group = position % step;
+    axis.run = {position / step - axis.present_begin, static_cast<uint32_t>(start), step.value(),
+                count};
+  }
+  const bool has_rows = axis.present_begin < axis.present_end;
+  axis.group_size = steps_before(rows.frame.extent, group, step);
+
+#pragma unroll 1
+  for (int l = 0; l < (C::kGeneral ? pass.leg_count : 1); ++l) {
+    const SetAxis<C::kGeneral> columns = {pass, pass.legs[l], rows.example, a, rows.frame};
+    const bool is_dilated = columns.is(Layout::kWindow);
+    const int leg_group = is_dilated ? group : 0;
+    const Divisor leg_step = is_dilated ? step : Divisor();
+    Range seen = {0, 0};
+    if (has_rows) {
+      const auto from = [&](int member) {
+        return reach<C>(pass, rows.example, columns.set, a, axis, member);
+      };
+      seen = intersect(columns.ranks(columns.present(), leg_group, leg_step),
+                       {from(axis.present_begin).begin, from(axis.present_end - 1).end});
+    }
+    item.legs[l].runs[a] = columns.run(seen, leg_group, leg_step.value());
+  }
+}
+
+// Called by threads 0 to 2. Parts vary fastest with `index`, then the last axis's tiles.
+template <class C>
+JAX_ATTN_DEVICE void plan_item(const Pass& pass, uint32_t index, Item& item) {
+  const int a = threadIdx.x;
+  const Head head = find_head<C>(pass);
+  const SetAxis<C::kGeneral> rows = {pass, pass.rows, head.example, a,
+                                     pass.problem.frame(head.example, a)};
+  Cut cut = pass.cuts[a];
+  Items items = pass.items;
+  int query_heads = C::kRowsAreKeys ? pass.group.value() : 1;
+  if constexpr (C::kGeneral) {
+    if (pass.rows_depend_on_operands) cut_rows(rows, head, cut, items);
+    if (C::kRowsAreKeys && pass.has_rounds) query_heads = count_round_heads(pass, head);
+    if (query_heads == 0) items.count = 0;
+  }
+  if (a == kAxes - 1) {
+    item.head = head;
+    item.index = index;
+    item.count = items.count;
+    item.part = index % items.parts;
+    item.parts = items.parts.value();
+    item.row_count = items.rows;
+    item.first_listed = cut.first;
+    item.query_heads = query_heads;
+  }
+  if (C::kGeneral && index >= items.count) return;
+
+  plan_axis<C>(rows, cut, index / items.parts / cut.later_tiles % cut.tiles, item);
+#pragma unroll 1
+  for (int l = 0; a < 2 && l < (C::kGeneral ? pass.leg_count : 1); ++l) {
+    item.legs[l].sources[a] = source(head, pass.legs[l], a);
+  }
+}
+
+// Runs `body()` on the whole block for each of its items, which it finds in `item`.
+template <class C, class Body>
+JAX_ATTN_DEVICE void for_each_item(const Pass& pass, Item& item, Body body) {
+  for (uint32_t index = blockIdx.x % pass.blocks_per_head;;) {
+    if (threadIdx.x < kAxes) plan_item<C>(pass, index, item);
+    __syncthreads();
+    // Where the host has counted the items, it launches no block that has none.
+    if (C::kGeneral && index >= item.count) return;
+    body();
+    index = item.index + pass.blocks_per_head.value();
+    if (index >= item.count) return;
+    __syncthreads();
+  }
+}
+
+}  // namespace jax_attn::cuda
