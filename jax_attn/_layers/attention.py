@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype, Initializer
@@ -80,8 +81,13 @@ class AttentionMixin:
         prefix: str = "",
     ) -> tuple[Array, Array, Array]:
         """`x` has zeros for padding."""
+        # On a GPU, XLA would merge products of one input, and then copy each result out of theirs.
+        inputs = jax.lax.optimization_barrier(
+            {name: x for name in parameters.projections if name != "out"}
+        )
         query, key, value = (
-            parameters.projections[prefix + name](x) for name in ("query", "key", "value")
+            parameters.projections[prefix + name](inputs[prefix + name])
+            for name in ("query", "key", "value")
         )
         if self.qk_transform is not None:
             query, key = apply_transform(self.qk_transform, query, key, positions, real)
