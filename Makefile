@@ -2,80 +2,108 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+
+# The extra that installs JAX for this machine's GPU, if it has one that the kernels run on.
+GPU := $(shell $(PYTHON) build_support/gpus.py)
+
+# The suite needs nvcc 13 and the kernels for an H100, whatever the machine. JAX for CUDA 12 would
+# take that compiler's parts for its own, so beside a GPU the suite gets an environment to itself.
+SUITE := $(VENV)$(if $(GPU),/suite)
+SUITE_BIN := $(SUITE)/bin
+INSTALLED := $(VENV)/.demo$(GPU:%=-%)
+
 sources = $(shell find $(1) -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 NATIVE := $(call sources,common cpu cuda)
 BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard */CMakeLists.txt */*.cmake build_support/*.py)
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-extra = $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"])')
+PIP := python -m pip --quiet --disable-pip-version-check
+extra = $$($(PYTHON) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$(1)"])')
 
-.PHONY: demo test test-newest test-slow test-upstream notebooks lint format bench cuda-report gpu-check clean
+.PHONY: demo test test-gpu test-newest test-slow test-upstream notebooks lint format bench cuda-report gpu-check clean
 
-demo: $(VENV)/.demo
+demo: $(INSTALLED)
 	$(BIN)/python -m jax_attn demo $(ARGS)
 
-test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+# With ARGS, which are pytest's, it runs that part of the suite alone.
+test: $(if $(ARGS),,$(if $(GPU),test-gpu)) $(SUITE)/.test $(SUITE)/.h100-compiler
+	$(SUITE_BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-gpu: $(INSTALLED)
+	$(BIN)/$(PIP) install $(call extra,gpu-tests)
+	$(BIN)/python -m tests.cuda.gpu_check --minutes 120 doctor kernels suite sweep models
 
 # A wheel built with the oldest jaxlib, on the newest jax and flax.
 test-newest:
 	.ci/newest $(ARGS)
 
 # Sanitizers, other processors, installations and huge arrays. .ci/slow installs their tools.
-test-slow: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m slow $(ARGS)
+test-slow: $(SUITE)/.test
+	$(SUITE_BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m slow $(ARGS)
 
 # Compares the models with transformers' own, on real weights that it downloads.
-test-upstream: $(VENV)/.upstream
-	$(BIN)/python -m pytest -m upstream tests/models $(ARGS)
+test-upstream: $(SUITE)/.upstream
+	$(SUITE_BIN)/python -m pytest -m upstream tests/models $(ARGS)
 
 # Runs them at full size, and stores their outputs.
-notebooks: $(VENV)/.test
-	$(BIN)/python -m tests.support.notebooks $(ARGS)
+notebooks: $(SUITE)/.test
+	$(SUITE_BIN)/python -m tests.support.notebooks $(ARGS)
 
-lint: $(VENV)/.test
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	@$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(call sources,tests)
+lint: $(SUITE)/.test
+	$(SUITE_BIN)/ruff check .
+	$(SUITE_BIN)/ruff format --check .
+	$(SUITE_BIN)/mypy
+	@$(SUITE_BIN)/clang-format --dry-run --Werror $(NATIVE) $(call sources,tests)
 
-format: $(VENV)/.test
-	$(BIN)/ruff check --select I --fix .
-	$(BIN)/ruff format .
-	@$(BIN)/clang-format -i $(NATIVE) $(call sources,tests)
+format: $(SUITE)/.test
+	$(SUITE_BIN)/ruff check --select I --fix .
+	$(SUITE_BIN)/ruff format .
+	@$(SUITE_BIN)/clang-format -i $(NATIVE) $(call sources,tests)
 
-bench: $(VENV)/.demo
+bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-cuda-report: $(VENV)/.test
-	$(BIN)/python -m tests.cuda.report
+cuda-report: $(SUITE)/.test
+	$(SUITE_BIN)/python -m tests.cuda.report
 
 # For a GPU host that has the dependencies already. It uses $(PYTHON) itself, and no network.
 gpu-check:
-	$(PYTHON) -m tests.cuda.gpu_check $(STAGES)
+	$(PYTHON) -m tests.cuda.gpu_check $(if $(REPORT),--report "$(REPORT)") $(ARGS) $(STAGES)
 
 clean:
 	rm -rf $(VENV) build
 
-$(BIN)/pip:
+$(sort $(BIN)/pip $(SUITE_BIN)/pip):
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jax_attn needs Python 3.11 or newer: run make PYTHON=<such a python>")'
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(@:%/bin/pip=%)
 
-$(VENV)/.demo: $(NATIVE) $(BUILD_FILES) | $(BIN)/pip
-	@echo "Installing dependencies and compiling the kernels. This takes a minute or two."
-	nvidia-smi --list-gpus >/dev/null 2>&1 || export JAX_ATTN_CUDA=$${JAX_ATTN_CUDA:-off}; \
-	$(INSTALL) --editable ".[demo]"
-	@rm -f $(VENV)/.test
+$(INSTALLED): $(NATIVE) $(BUILD_FILES) | $(BIN)/pip
+ifeq ($(GPU),)
+	@echo "Installing dependencies and compiling the CPU kernels. This takes a minute or two."
+	JAX_ATTN_CUDA=$${JAX_ATTN_CUDA:-off} $(BIN)/$(PIP) install --editable ".[demo]"
+else
+	@echo "Installing JAX for $(GPU:cuda%=CUDA %) and compiling the kernels for this machine's GPU. This takes a few minutes."
+	@$(BIN)/$(PIP) --quiet uninstall --yes $(foreach other,$(filter-out $(GPU),cuda12 cuda13),jax-$(other)-plugin jax-$(other)-pjrt)
+	JAX_ATTN_CUDA=on $(BIN)/$(PIP) install --editable ".[demo,$(GPU)]"
+endif
+	@rm -f $(VENV)/.test $(VENV)/.demo*
 	@touch $@
 
-# A superset of the demo's installation. Register counts depend on the compiler's version, so the
-# tests use the one that the `nvcc` extra names, which has to be there before the build.
-$(VENV)/.test: $(NATIVE) $(BUILD_FILES) | $(BIN)/pip
+# Without a GPU, a superset of the demo's installation. Register counts depend on the compiler's
+# version, so the tests use the one that the `nvcc` extra names, which has to be there first.
+$(SUITE)/.test: $(NATIVE) $(BUILD_FILES) | $(SUITE_BIN)/pip
 	@echo "Installing dependencies and compiling the CPU and CUDA kernels. This takes a few minutes."
-	$(INSTALL) $(call extra,nvcc)
-	CUDACXX=$$(realpath $(VENV)/lib/*/site-packages/nvidia/cu13/bin/nvcc) JAX_ATTN_CUDA=on JAX_ATTN_CUDA_ARCHS=90 \
-	$(INSTALL) --editable ".[test,lint]" --config-settings cmake.define.JAX_ATTN_TEST_WIDE=ON
-	@touch $@ $(VENV)/.demo
+	$(SUITE_BIN)/$(PIP) install $(call extra,nvcc)
+	CUDACXX=$$(realpath $(SUITE)/lib/*/site-packages/nvidia/cu13/bin/nvcc) JAX_ATTN_CUDA=on JAX_ATTN_CUDA_ARCHS=90 \
+	$(SUITE_BIN)/$(PIP) install --no-compile --editable ".[test,lint]" --config-settings cmake.define.JAX_ATTN_TEST_WIDE=ON
+	@rm -f $(SUITE)/.demo*
+	@touch $@ $(SUITE)/.demo
 
-$(VENV)/.upstream: $(VENV)/.test
-	$(INSTALL) $(call extra,upstream)
+# XLA's GPU compiler, at jax's own version. It lies apart, or JAX would complain of its missing
+# libraries in every process.
+$(SUITE)/.h100-compiler: pyproject.toml | $(SUITE)/.test
+	version=$$($(SUITE_BIN)/python -c 'from importlib.metadata import version; print(version("jaxlib"))'); \
+	$(SUITE_BIN)/$(PIP) install --no-deps --upgrade --target $(SUITE)/h100-compiler jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version
+	@touch $@
+
+$(SUITE)/.upstream: $(SUITE)/.test
+	$(SUITE_BIN)/$(PIP) install $(call extra,upstream)
 	@touch $@

@@ -21,7 +21,8 @@ def _demo(args: argparse.Namespace) -> None:
         raise CommandError(error) from None
     from jax_attn._cli import demo
 
-    demo.run(args.steps, args.text, args.image, args.backend)
+    size = demo.batches.SMALL if args.small else demo.batches.FULL
+    demo.run(args.steps, args.text, args.image, args.backend, size)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -39,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         "--image", type=Path, metavar="FILE", help="picture to denoise (default: a photograph)"
     )
     demo.add_argument("--backend", choices=get_args(Backend), help="(default: the fastest)")
+    demo.add_argument("--small", action="store_true", help="tiny batches, for a slow device")
     demo.set_defaults(run=_demo)
 
     summary = "time a problem on each back end that runs on this device"

@@ -9,6 +9,8 @@ from PIL import Image
 
 from jax_attn._cli import main
 from jax_attn._cli.demo import batches, files
+from tests import emulator
+from tests.cuda import toolkit
 
 
 def results(output):
@@ -30,6 +32,16 @@ def test_all_three_models_learn_on_the_native_kernels(tmp_path):
     for before, after, speed in found.values():
         assert after < 0.6 * before
         assert speed > 0
+
+
+def test_all_three_models_learn_through_the_cuda_source(capsys):
+    with emulator.as_the_gpu() as launches:
+        assert main(["demo", "--small", "--steps", "10"]) == 0
+        kernels = {toolkit.short_name(launch.kernel) for launch in launches()}
+    assert {"Tf32 dKV general 32", "recurrence_backward 1"} < kernels
+    output = capsys.readouterr().out
+    assert "Back end: cuda (native kernels for the emulator" in output
+    assert [after < 0.95 * before for before, after, _ in results(output).values()] == [True] * 3
 
 
 def test_the_smallest_files_for_one_step(tmp_path, capsys):

@@ -43,14 +43,16 @@ def _tasks(text: batches.Split, image: batches.Split) -> list[Task]:
 
 
 def _describe_backend(backend: str | None) -> str:
-    platform = jax.default_backend()
     try:
-        chosen = selection.choose(backend, jnp.float32, "cuda" if platform == "gpu" else platform)
+        chosen = selection.choose(backend, jnp.float32, selection.default_platform())
     except ValueError as error:
         raise CommandError(error) from None
+    device = jax.devices()[0].device_kind
     if chosen == "cpu":
         return f"cpu (native kernels, {extension.cpu().active_instruction_set()})"
-    return f"{chosen} (on {platform})"
+    if chosen == "cuda":
+        return f"cuda (native kernels for {extension.cuda().architectures}, on {device})"
+    return f"{chosen} (on {device})"
 
 
 def _train(task: Task, steps: int, backend: str | None, progress: Progress) -> Outcome:
@@ -65,7 +67,13 @@ def _train(task: Task, steps: int, backend: str | None, progress: Progress) -> O
     )
 
 
-def run(steps: int, text_path: Path | None, image_path: Path | None, backend: str | None) -> None:
+def run(
+    steps: int,
+    text_path: Path | None,
+    image_path: Path | None,
+    backend: str | None,
+    size: batches.Size,
+) -> None:
     text, image = files.read_text(text_path), files.read_image(image_path)
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(f"Back end: {_describe_backend(backend)}")
@@ -84,7 +92,7 @@ def run(steps: int, text_path: Path | None, image_path: Path | None, backend: st
         TextColumn("{task.fields[status]}"),
     )
     with Progress(*columns, console=console) as progress:
-        for task in _tasks(batches.split_text(text), batches.split_image(image)):
+        for task in _tasks(batches.split_text(text, size), batches.split_image(image, size)):
             before, after, speed = _train(task, steps, backend, progress)
             table.add_row(task.name, task.unit, f"{before:.4f}", f"{after:.4f}", f"{speed:,.0f}")
     console.print(table)

@@ -8,8 +8,19 @@ import numpy as np
 Batch = tuple[np.ndarray, np.ndarray]
 Sampler = Callable[[np.random.Generator], Batch]
 
-PASSAGES, PASSAGE_LENGTH = 8, 256
-CROPS, CROP_SIDE, NOISE = 4, 32, 0.1
+NOISE = 0.1
+
+
+class Size(NamedTuple):
+    """Of a batch."""
+
+    passages: int = 8
+    passage_length: int = 256
+    crops: int = 4
+    crop_side: int = 32
+
+
+FULL, SMALL = Size(), Size(1, 32, 1, 12)
 
 
 class Split(NamedTuple):
@@ -17,14 +28,14 @@ class Split(NamedTuple):
     held_out: Sampler
 
 
-def split_text(text: np.ndarray) -> Split:
+def split_text(text: np.ndarray, size: Size = FULL) -> Split:
     """Holds out the last tenth."""
     cut = len(text) - len(text) // 10
-    length = min(PASSAGE_LENGTH, len(text) - cut - 1)
+    length = min(size.passage_length, len(text) - cut - 1)
 
     def sampler(part: np.ndarray) -> Sampler:
         def sample(rng: np.random.Generator) -> Batch:
-            starts = rng.integers(len(part) - length, size=(PASSAGES, 1))
+            starts = rng.integers(len(part) - length, size=(size.passages, 1))
             passages = part[starts + np.arange(length + 1)].astype(np.int32)
             return passages[:, :-1], passages[:, 1:]
 
@@ -33,14 +44,14 @@ def split_text(text: np.ndarray) -> Split:
     return Split(sampler(text[:cut]), sampler(text[cut:]))
 
 
-def split_image(image: np.ndarray) -> Split:
+def split_image(image: np.ndarray, size: Size = FULL) -> Split:
     """Holds out the right quarter."""
-    cut = image.shape[1] - image.shape[1] // 4
+    cut, side = image.shape[1] - image.shape[1] // 4, size.crop_side
 
     def sampler(part: np.ndarray) -> Sampler:
         def sample(rng: np.random.Generator) -> Batch:
-            corners = rng.integers(np.subtract(part.shape[:2], CROP_SIDE - 1), size=(CROPS, 2))
-            clean = np.stack([part[y : y + CROP_SIDE, x : x + CROP_SIDE] for y, x in corners])
+            corners = rng.integers(np.subtract(part.shape[:2], side - 1), size=(size.crops, 2))
+            clean = np.stack([part[y : y + side, x : x + side] for y, x in corners])
             return clean + NOISE * rng.standard_normal(clean.shape, np.float32), clean
 
         return sample

@@ -115,7 +115,10 @@ def _check_devices() -> Problems:
     devices = dict.fromkeys([*_devices(None), *_devices("cpu")])
     gpus = _devices("cuda")
     if not gpus and _has_nvidia_gpu():
-        _say("\nJAX does not use this machine's GPU. Its installation guide says how to add CUDA.")
+        _say(
+            "\nJAX does not use this machine's GPU. Reinstall jax_attn with its cuda13 extra, or "
+            "with cuda12 for a driver before 580."
+        )
     kinds = collections.defaultdict(list)
     for device in devices:
         kinds[device.device_kind].append(device)
