@@ -5,7 +5,8 @@ import jax
 
 from benchmarks import against_peers, encoder, features, masked, scaling, shapes, speed, threads
 from benchmarks.gpu import attention, recurrence
-from jax_attn._backends import extension
+from benchmarks.rivals import FAILED
+from jax_attn._backends import extension, selection
 
 CPU_TABLES = {
     "speed": speed,
@@ -28,25 +29,33 @@ def main() -> None:
         "--only", choices=TABLES, help="one table (default: all that need neither torch nor a GPU)"
     )
     parser.add_argument("--rounds", type=int, default=7, help="timed runs of each program")
+    parser.add_argument("--small", action="store_true", help="a GPU table at an emulator's sizes")
     args = parser.parse_args()
     if args.rounds < 2:
         parser.error("--rounds must be at least 2")
+    if args.small and args.only not in GPU_TABLES:
+        parser.error(f"--small is for {' and '.join(GPU_TABLES)}")
 
     if args.only in GPU_TABLES:
-        if jax.default_backend() != "gpu":
-            parser.error("JAX finds no GPU")
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share the GPU
+        if selection.choose(None, "float16", selection.default_platform()) != "cuda":
+            parser.error("JAX finds no GPU that the kernels run on")
         hardware = jax.devices()[0].device_kind
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"  # for the processes that some tables start
         jax.config.update("jax_platforms", "cpu")
         hardware = f"{os.cpu_count()} CPUs, {extension.cpu().active_instruction_set()}"
     print(f"jax {jax.__version__}, {hardware}")
+    failures = 0
     for name in [args.only] if args.only else CPU_TABLES:
         table = TABLES[name]
         print(f"\n{table.__doc__}\n\n| {' | '.join(table.COLUMNS)} |")
         print("|---" * len(table.COLUMNS) + "|")
-        for row in table.rows(args.rounds):
+        for row in table.rows(args.rounds, *([args.small] if name in GPU_TABLES else [])):
             print(f"| {' | '.join(row)} |", flush=True)
+            failures += any(FAILED in cell for cell in row)
+    if failures:
+        raise SystemExit(f"{failures} of the rows failed.")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from benchmarks import libraries
 from benchmarks.problems import Pattern
-from benchmarks.rivals import Rival, compare, in_jax
+from benchmarks.rivals import Race, Rival, in_jax
 from benchmarks.workloads import WORKLOADS
 from jax_attn._cli.bench import timing
 
@@ -40,6 +40,6 @@ def rows(rounds: int) -> Iterator[list[str]]:
             if name in PATTERNS:
                 peers |= libraries.peers(libraries.ON_CPU, PATTERNS[name], workload.inputs, mode)
             ours = {"jax_attn": in_jax(workload.on("cpu"), workload.inputs, mode)}
-            times, others = compare(ours, peers, rounds, tolerance=1e-4)
+            times, others = Race(ours, peers, tolerance=1e-4).run(rounds)
             for program, time in {"jax_attn": f"{times['jax_attn']:.3f}", **others}.items():
                 yield [name, mode, program, time]

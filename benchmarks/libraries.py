@@ -146,7 +146,7 @@ _PEERS: dict[str, tuple[Make, Callable[[Pattern], bool]]] = {
     "cuDNN": (cudnn, lambda pattern: pattern.is_causal),  # JAX gives it no other window
 }
 ON_CPU = [name for name in _PEERS if name != "cuDNN"]
-ON_GPU = ["FlexAttention", "NATTEN", "cuDNN"]
+ON_GPU = ["cuDNN", "FlexAttention", "NATTEN"]
 
 
 def peers(

@@ -1,5 +1,6 @@
 """Problems of local attention, described so that peers can run them too."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +55,18 @@ class Problem:
     @property
     def flops(self) -> int:
         return 4 * self.dim * self.batch * self.heads * self.pattern.pairs
+
+    @property
+    def query_bytes(self) -> int:
+        """In 16 bits."""
+        return 2 * self.batch * math.prod(self.pattern.grid) * self.heads * self.dim
+
+    def shrunk(self) -> "Problem":
+        """The same kind of problem, at a size that an emulator can run."""
+        axes = len(self.pattern.grid)
+        side, kernel = {1: (128, 33), 2: (12, 5), 3: (5, 3)}[axes]
+        pattern = dataclasses.replace(self.pattern, grid=(side,) * axes, kernel=(kernel,) * axes)
+        return Problem(pattern, 1, 1, self.dim)
 
     def inputs(self, dtype: Any = jnp.bfloat16) -> dict[str, Array]:
         shape = (self.batch, *self.pattern.grid, self.heads, self.dim)

@@ -1,7 +1,9 @@
 """Times programs against each other, whichever library they are from."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._cli.bench import timing
+
+# In a table's cell, this makes the run end with an error.
+FAILED = "FAILED"
 
 
 @dataclass(frozen=True)
@@ -44,30 +49,60 @@ def largest_error(got: Sequence[Array], want: Sequence[Array]) -> float:
     return float(jnp.stack(errors).max())
 
 
-def compare(
-    own: dict[str, Rival], peers: Mapping[str, Callable[[], Rival]], rounds: int, tolerance: float
-) -> tuple[dict[str, timing.Timing], dict[str, str]]:
-    """Times `own` beside the peers that run, whose results must be those of the first of `own`.
+@contextlib.contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    """0 sets no limit."""
 
-    Also gives each peer's time in words, or why it did not run.
+    def interrupt(*_: object) -> None:
+        raise TimeoutError(f"not ready in {seconds:.0f} s")
+
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+class Race:
+    """`own` programs beside those peers that run, and whose results are the first of `own`'s.
+
+    A peer that is absent, broken or different loses its own figure, and no other.
     """
-    ours = next(iter(own))
-    want = own[ours].results()
-    entered, words = {}, {}
-    for name, make in peers.items():
-        try:
-            rival = make()
-            error = largest_error(rival.results(), want)
-        except Exception as failure:  # a peer that is absent or broken must not cost our figures
-            words[name] = f"{failure!r:.100}"
-            continue
-        if not error < tolerance:
-            raise SystemExit(f"{name} differs from {ours} by {error:.1e}")
-        entered[name] = rival
-    times = timing.race_queued({name: r.run for name, r in (own | entered).items()}, rounds)
-    for name in entered:
-        words[name] = f"{times[name]:.3f}, {times[name].median / times[ours].median:.1f} times ours"
-    return times, {name: words[name] for name in peers}
+
+    def __init__(
+        self,
+        own: Mapping[str, Rival],
+        peers: Mapping[str, Callable[[], Rival]],
+        tolerance: float,
+        peer_seconds: float = 0,
+    ) -> None:
+        self._ours = next(iter(own))
+        self._entered = dict(own)
+        self._excuses = dict.fromkeys(peers, "")
+        want = own[self._ours].results()
+        for name, make in peers.items():
+            try:
+                with _within(peer_seconds):
+                    rival = make()
+                    error = largest_error(rival.results(), want)
+            except Exception as failure:
+                self._excuses[name] = f"{failure!r:.100}"
+                continue
+            if error < tolerance:
+                self._entered[name] = rival
+            else:
+                self._excuses[name] = f"{FAILED}, since it differs from ours by {error:.1e}"
+
+    def run(self, rounds: int) -> tuple[dict[str, timing.Timing], dict[str, str]]:
+        """Also gives each peer's time in words, or why it has none."""
+        times = timing.race_queued({name: r.run for name, r in self._entered.items()}, rounds)
+        ours = times[self._ours].median
+        return times, {
+            name: excuse or f"{times[name]:.3f}, {times[name].median / ours:.1f} times ours"
+            for name, excuse in self._excuses.items()
+        }
 
 
 def in_one_line(words: Mapping[str, str]) -> str:

@@ -1,21 +1,39 @@
 """The self-referential recurrence in float32, beside a checkpointed `lax.scan`."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from benchmarks.rivals import compare, in_jax, in_one_line
-from benchmarks.workloads import self_referential
-from jax_attn._cli.bench import timing
+from benchmarks.gpu.processes import PEER_SECONDS, Job, Timer, rows_apart
+from benchmarks.rivals import Race, in_jax, in_one_line
+from benchmarks.workloads import Workload, self_referential
 
 COLUMNS = ["Batch x length x heads x D", "Pass", "cuda, ms", "Peer, ms"]
-PROBLEMS = [(20, 512, 8, 96), (20, 512, 16, 48)]
+
+_SHAPES = [(20, 512, 8, 96), (20, 512, 16, 48)]
+_BYTES = 4e9  # the scan's checkpoints are most of it
 
 
-def rows(rounds: int) -> Iterator[list[str]]:
-    for shape in PROBLEMS:
-        workload = self_referential(*shape)
-        for mode in timing.MODES:
-            ours = in_jax(workload.on("cuda"), workload.inputs, mode)
-            scan = functools.partial(in_jax, workload.make_peer(), workload.inputs, mode)
-            times, others = compare({"cuda": ours}, {"lax.scan": scan}, rounds, tolerance=0.02)
-            yield [" x ".join(map(str, shape)), mode, f"{times['cuda']:.3f}", in_one_line(others)]
+def problems(small: bool) -> dict[str, Callable[[], Workload]]:
+    shapes = [(1, 4, 1, shape[-1]) if small else shape for shape in _SHAPES]
+    return {" x ".join(map(str, s)): functools.partial(self_referential, *s) for s in shapes}
+
+
+def prepare(make: Callable[[], Workload], rounds: int, mode: str) -> Timer:
+    workload = make()
+    ours = in_jax(workload.on("cuda"), workload.inputs, mode)
+    scan = functools.partial(in_jax, workload.make_peer(), workload.inputs, mode)
+    race = Race({"cuda": ours}, {"lax.scan": scan}, tolerance=0.02, peer_seconds=PEER_SECONDS)
+
+    def cells() -> list[str]:
+        times, others = race.run(rounds)
+        return [f"{times['cuda']:.3f}", in_one_line(others)]
+
+    return cells
+
+
+def rows(rounds: int, small: bool) -> Iterator[list[str]]:
+    jobs = {
+        name: Job(functools.partial(prepare, make, rounds), _BYTES)
+        for name, make in problems(small).items()
+    }
+    return rows_apart(jobs, len(COLUMNS))

@@ -7,7 +7,8 @@ import pytest
 from flax import nnx
 
 import jax_attn
-from tests.support.backends import on_cuda
+from tests import emulator
+from tests.support.backends import ON_GPU, on_cuda
 from tests.support.layers import assert_close, normal, randomize, rotary
 
 X = normal(3, 40, 32)
@@ -44,7 +45,8 @@ def steps_in_one_program():
 def an_export():
     model = stack()
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 40, 32"), "f4")
-    export = jax.export.export(jax.jit(model.__call__), disabled_checks=jax_attn.export_checks())
+    options = {"platforms": ("cpu", "cuda"), "disabled_checks": jax_attn.export_checks()}
+    export = jax.export.export(jax.jit(model.__call__), **options)
     return jax.export.deserialize(export(shape).serialize()).call(X)
 
 
@@ -71,13 +73,14 @@ PROGRAMS = [gradients, with_no_jit, steps_in_one_program, an_export, decoding, m
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_equals_the_host(program):
-    with on_cuda("highest"):
-        got = program()
-    assert {d.platform for x in jax.tree.leaves(got) for d in x.devices()} == {"gpu"}
+    with on_cuda("highest", by_default=True):
+        got = jax.block_until_ready(program())
+        platforms = {d.platform for x in jax.tree.leaves(got) for d in x.devices()}
+        assert platforms == {"gpu"} if ON_GPU else emulator.controls().launches()
     assert_close(got, program())
 
 
 def test_the_xla_back_end():
-    with on_cuda("highest"):
+    with on_cuda("highest", by_default=True):
         got = gradients("xla")
     assert_close(got, gradients())

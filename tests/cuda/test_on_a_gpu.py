@@ -1,4 +1,7 @@
-"""What only a real GPU can show. `make gpu-check` alone collects this file."""
+"""What only a real GPU can show. `make gpu-check` alone collects this file.
+
+In a rehearsal, the emulator runs the last blocks of the large problems.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +11,7 @@ import pytest
 import jax_attn
 from tests.cuda.test_kernels import FEATURES
 from tests.support import accuracy, cases
-from tests.support.backends import on_cuda
+from tests.support.backends import ON_GPU, on_cuda
 
 SMALL = {
     "plain": cases.neighborhood((9, 11), (5, 4), dim=64, dtype="bfloat16"),
@@ -40,20 +43,20 @@ BUSY = {
 
 @pytest.mark.parametrize("name", BUSY)
 def test_results_repeat_bit_for_bit(name):
-    with on_cuda() as backend:
+    with on_cuda(last_blocks=1) as backend:
         first, *others = (accuracy.run(BUSY[name], backend) for _ in range(6))
     for other in others:
         np.testing.assert_equal(other, first)
 
 
 def test_none_chooses_the_kernels():
-    case = SMALL["plain"]
-    with on_cuda():
-        program = case.program(jax_attn.neighborhood_attention).lower(*case.arguments)
+    case = SMALL["features"]
+    with on_cuda(by_default=True):
+        program = case.program(jax_attn.windowed_attention).lower(*case.arguments)
     assert "@jax_attn_cuda_local_backward" in program.as_text()
 
 
-@pytest.mark.parametrize("copies", [70_000, 2**31 // (64 * 64) + 1])
+@pytest.mark.parametrize("copies", [70_000, *([2**31 // (64 * 64) + 1] if ON_GPU else [])])
 def test_beyond_65535_examples_and_2_to_the_31_elements(copies):
     """The larger takes 26 GB."""
     case = cases.windowed(64, 3, batch=(), heads=1, dim=64, dtype="float16")
@@ -67,6 +70,6 @@ def test_beyond_65535_examples_and_2_to_the_31_elements(copies):
         results = step(dict.fromkeys(case.inputs, x), {}, (x, jnp.zeros(x.shape[:-1])))
         return {name: result[-1] for name, result in results.items()}
 
-    with on_cuda():
+    with on_cuda(last_blocks=2, multiprocessors=2**20):
         results = jax.device_get(last_of_copies(x))
     accuracy.assert_follows_rule(case, results)

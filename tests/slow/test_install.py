@@ -2,20 +2,27 @@
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 
+import conda_nvcc
 import pytest
 
 from tests import standalone
+from tests.cuda import toolkit
+from tests.cuda.gpu_check import STAND_INS
 from tests.emulator.build import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("install")]
 
 NO_COMPILER = {"CXX": "/absent/c++"}
+
+_NVCC_BY_PTX = {"8.0": "12.0", "8.8": "12.9", "9.0": "13.0"}
 
 USE = """
 import jax, numpy as np, jax_attn
@@ -51,6 +58,15 @@ class Environment:
     def module(self):
         (path,) = self.folder.glob("venv/lib/*/site-packages/jax_attn/_cpu*.so")
         return path
+
+    @property
+    def cuda_module(self):
+        return self.module.with_name(self.module.name.replace("_cpu", "_cuda"))
+
+    def compilers(self):
+        """The versions of nvcc that built it, as its PTX names them."""
+        ptx = toolkit.run("cuobjdump", "--dump-ptx", self.cuda_module)
+        return {_NVCC_BY_PTX[version] for version in re.findall(r"\.version (\S+)", ptx)}
 
     def assert_falls_back(self, cause, is_fault=True, **options):
         used = self.python("-c", USE, **options)
@@ -136,6 +152,39 @@ def test_cuda_builds_with_the_compiler_from_pypi(environment, clone, tmp_path):
     cuda = {"JAX_ATTN_CUDA": "on", "JAX_ATTN_CUDA_ARCHS": "75", "CUDA_HOME": str(tmp_path)}
     environment.install(clone, CUDACXX="", **cuda)
     assert "architectures: sm_75 and newer" in environment.python("-m", "jax_attn", "doctor").stdout
+
+
+def test_a_driver_before_580_gets_nvcc_12(environment, clone):
+    card = {"STAND_IN_DRIVER": "550.54.14", "STAND_IN_CAPABILITIES": "8.6", "CUDACXX": ""}
+    too_new = toolkit.find("nvcc").parent
+    path = os.pathsep.join([str(STAND_INS), str(too_new), os.environ["PATH"]])
+    environment.install(clone, JAX_ATTN_CUDA="", PATH=path, **card)
+    assert environment.compilers() == {"12.9"}
+    assert "architectures: sm_86 and newer" in environment.python("-m", "jax_attn", "doctor").stdout
+
+
+def test_the_oldest_nvcc_compiles_every_kernel(environment, clone, tmp_path):
+    """With the newest g++ that it takes."""
+    (oldest,) = re.findall(r"nvcc (\d+\.\d+) or newer", (ROOT / "docs/installation.md").read_text())
+    nvcc, host = conda_nvcc.fetch(oldest, tmp_path), standalone.require("g++-12")
+    environment.install(clone, JAX_ATTN_CUDA_ARCHS="90", JAX_ATTN_CUDA="on", CUDACXX=nvcc, CXX=host)
+    assert environment.compilers() == {oldest}
+    kernels = toolkit.resources(environment.cuda_module)
+    assert kernels.keys() == toolkit.resources(toolkit.built_module()).keys()
+
+
+def test_a_rehearsal_of_gpu_check(clone, tmp_path):
+    """In an environment that has only what the docs ask for."""
+    bare = Environment(tmp_path)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [*project["optional-dependencies"]["gpu-tests"], "matplotlib", "optax"]
+    bare.python("-m", "pip", "install", *project["dependencies"], *extras, "scikit-build-core")
+    command = ["make", "gpu-check", f"PYTHON={bare.executable}", f"REPORT={tmp_path}/out"]
+    variables = os.environ | {"CUDACXX": str(toolkit.find("nvcc"))}
+    subprocess.run([*command, "ARGS=--rehearse --profile"], cwd=clone, env=variables, check=True)
+    report = (tmp_path / "out" / "report.md").read_text()
+    assert re.findall(r"^## \S+ (\w+)", report, re.MULTILINE) == ["passed"] * 12
+    assert len(re.findall(r"\| (forward|training) \| [\d.]+ ±", report)) == 2 * 8
 
 
 def test_importing_from_the_source_folder(installed, clone):
