@@ -108,6 +108,7 @@ def test_a_sequence_cut_anywhere_equals_one_pass(cut, exact_backend):
     accuracy.assert_follows_rule(SEVEN_STEPS, jax.device_get(results))
 
 
+@pytest.mark.slow
 def test_the_recurrence_trains_at_batch_20_by_512_with_8_heads_of_96(backend_name):
     case = cases.self_referential(512, 96, batch=(1,), heads=8, softmaxed=True)
 

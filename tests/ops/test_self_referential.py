@@ -26,7 +26,7 @@ CASES = {
     "reset at a masked last step": self_referential(
         7, 9, reset=at(2, 6, of=7), token_mask=~at(2, 6, of=7), state=True
     ),
-    "4,096 steps": self_referential(4096, 64, batch=(1,), heads=1, softmaxed=True),
+    "400 steps": self_referential(400, 16, batch=(1,), heads=1, softmaxed=True),
     "no examples": self_referential(7, 5, batch=(0,), reset=0.5),
     "no steps": self_referential(0, 5, state=True, reset=0.5),
     "no steps and no state": self_referential(0, 5),
@@ -36,6 +36,14 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_feature(name, exact_backend):
     accuracy.check(CASES[name], exact_backend)
+
+
+LONG = self_referential(4096, 64, batch=(1,), heads=1, softmaxed=True)
+
+
+@pytest.mark.slow
+def test_4096_steps(exact_backend):
+    accuracy.check(LONG, exact_backend)
 
 
 EVERYTHING = {
