@@ -12,11 +12,11 @@ namespace jax_attn {
 
 using AxisRules = std::array<AxisRule, kAxes>;
 
-// Operands: LocalInputs, then LocalAttention's other arrays in their order. Results: out, lse.
+// Operands: LocalInputs, then LocalAttention's other arrays in their order. Results: LocalResults.
 LocalForward read_local_forward(const CallBuffers& source, const AxisRules& rules,
                                 const ScoreRule& score);
 
-// Operands: the forward's, its results and their cotangents. Results: the gradients.
+// Operands: the forward's, its results, and LocalCotangents. Results: the gradients.
 LocalBackward read_local_backward(const CallBuffers& source, const AxisRules& rules,
                                   const ScoreRule& score);
 

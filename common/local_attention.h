@@ -45,6 +45,9 @@ struct LocalAttention {
   const uint8_t* additional_mask;  // optional, [examples, additional]
   const uint32_t* dropout_seeds;   // optional, [examples, heads, 2]
   const int32_t* dilation;         // optional, [examples, heads, kAxes]
+  // Optional, [examples, keys of the last axis]. Each key's segment lies within these indices, and
+  // neither end ever decreases. They only save work.
+  const Range* segment_bounds;
 
   JAX_ATTN_INLINE int64_t query_count() const { return queries[0] * queries[1] * queries[2]; }
   JAX_ATTN_INLINE int64_t key_count() const { return keys[0] * keys[1] * keys[2]; }
@@ -59,27 +62,49 @@ struct LocalAttention {
     return {static_cast<int32_t>(keys[a] - queries[a]), 0, static_cast<int32_t>(keys[a]), 0};
   }
 
+  // The positions that hold the segments of the tokens from `first` to `last`, which are present.
+  JAX_ATTN_INLINE Interval segments_between(int64_t example, int64_t key_origin, int64_t first,
+                                            int64_t last) const {
+    const int64_t row = example * keys[kAxes - 1] - key_origin;
+    return {key_origin + segment_bounds[row + first].begin,
+            key_origin + segment_bounds[row + last].end};
+  }
+
   // `head` counts the heads of all examples.
   JAX_ATTN_INLINE int32_t dilation_of(int64_t head, int a) const {
     return dilation ? greater(dilation[head * kAxes + a], 1) : rules[a].dilation;
   }
 };
 
-// The forward pass's results, or their cotangents.
+// A probability is exp(logit - top) / total. Their log-sum-exp would not do: beside a large top,
+// one float has no digits left for the total. Both are 0 for a query that sees nothing.
+struct Normalizer {
+  float top, total;
+};
+
 template <class Activation, class Statistic>
 struct LocalResults {
-  Activation* out;  // [examples, *queries, heads, value_dim]
-  Statistic* lse;   // [examples, *queries, heads]. A cotangent of zeros may be null
+  Activation* out;         // [examples, *queries, heads, value_dim]
+  Statistic* normalizers;  // [examples, *queries, heads]
+  // Like `out`: what its rounding to 16 bits took away, for the backward pass alone. That subtracts
+  // a product with `out` from products with the values, and an offset that they share must cancel.
+  Activation* remainder;
+};
+
+struct LocalCotangents {
+  const void* out;
+  const float* lse;  // of top + log(total). Null for zeros
 };
 
 struct LocalForward {
   LocalAttention problem;
-  LocalResults<void, float> results;
+  LocalResults<void, Normalizer> results;
 };
 
 struct LocalBackward {
   LocalAttention problem;
-  LocalResults<const void, const float> results, cotangents;
+  LocalResults<const void, const Normalizer> results;
+  LocalCotangents cotangents;
   LocalGradients gradients;
 };
 

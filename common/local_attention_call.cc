@@ -6,7 +6,8 @@
 namespace jax_attn {
 namespace {
 
-constexpr size_t kDifferentiable = 9, kOperands = kDifferentiable + 7, kResults = 2;
+constexpr size_t kDifferentiable = 9, kOperands = kDifferentiable + 8;
+constexpr size_t kResults = 3, kCotangents = 2;
 
 // The query is [*batch, *tokens, heads, dim] and the frames [*batch, 3, 4] or else [*batch, 0], so
 // their ranks give the number of token axes. Ranks that do not are refused later, with the shapes.
@@ -121,16 +122,28 @@ LocalAttention read_problem(GridBuffers& buffers, const AxisRules& rules, const 
   p.additional_mask = buffers.take_optional<uint8_t>("additional_mask", ffi::PRED, {p.additional});
   p.dropout_seeds = buffers.take_optional<uint32_t>("dropout_seeds", ffi::U32, {p.heads, 2});
   p.dilation = buffers.take_optional<int32_t>("dilation", ffi::S32, {p.heads, kAxes});
+  p.segment_bounds = buffers.take_optional<Range>("segment_bounds", ffi::S32, {p.keys[2], 2});
   return p;
 }
 
 template <class Activation, class Statistic>
-void read_results(GridBuffers& buffers, const LocalAttention& p, const char* out, const char* lse,
-                  LocalResults<Activation, Statistic>& results, bool needs_lse = true) {
-  results.out = buffers.take<void>(out, buffers.activation_type(),
-                                   buffers.grid(p.queries, {p.heads, p.value_dim}));
-  results.lse = buffers.take_if<float>(needs_lse || buffers.next_is_present(), lse, ffi::F32,
-                                       buffers.grid(p.queries, {p.heads}));
+void read_results(GridBuffers& buffers, const LocalAttention& p,
+                  LocalResults<Activation, Statistic>& results) {
+  const ffi::DataType type = buffers.activation_type();
+  const Shape out = buffers.grid(p.queries, {p.heads, p.value_dim});
+  results.out = buffers.take<void>("out", type, out);
+  results.normalizers =
+      buffers.take<Normalizer>("normalizers", ffi::F32, buffers.grid(p.queries, {p.heads, 2}));
+  results.remainder =
+      buffers.take_if<void>(type != ffi::F32 && buffers.next_is_present(), "remainder", type, out);
+}
+
+LocalCotangents read_cotangents(GridBuffers& buffers, const LocalAttention& p) {
+  return {
+      buffers.take<void>("out's cotangent", buffers.activation_type(),
+                         buffers.grid(p.queries, {p.heads, p.value_dim})),
+      buffers.take_optional<float>("lse's cotangent", ffi::F32, buffers.grid(p.queries, {p.heads})),
+  };
 }
 
 LocalGradients read_gradients(GridBuffers& buffers, const LocalAttention& p) {
@@ -165,18 +178,17 @@ LocalForward read_local_forward(const CallBuffers& source, const AxisRules& rule
   GridBuffers buffers(source, kOperands, kResults);
   LocalForward call{};
   call.problem = read_problem(buffers, rules, score);
-  read_results(buffers, call.problem, "out", "lse", call.results);
+  read_results(buffers, call.problem, call.results);
   return call;
 }
 
 LocalBackward read_local_backward(const CallBuffers& source, const AxisRules& rules,
                                   const ScoreRule& score) {
-  GridBuffers buffers(source, kOperands + 2 * kResults, kDifferentiable);
+  GridBuffers buffers(source, kOperands + kResults + kCotangents, kDifferentiable);
   LocalBackward call{};
   call.problem = read_problem(buffers, rules, score);
-  read_results(buffers, call.problem, "out", "lse", call.results);
-  read_results(buffers, call.problem, "out's cotangent", "lse's cotangent", call.cotangents,
-               /*needs_lse=*/false);
+  read_results(buffers, call.problem, call.results);
+  call.cotangents = read_cotangents(buffers, call.problem);
   call.gradients = read_gradients(buffers, call.problem);
   return call;
 }

@@ -1,7 +1,9 @@
 #include "cpu/handlers.h"
 
-#include "common/calls.h"
-#include "common/descriptor_decoding.h"
+#include <cstring>
+
+#include "common/attributes.h"
+#include "common/preconditions.h"
 #include "cpu/kernels.h"
 #include "cpu/pages.h"
 
@@ -23,10 +25,11 @@ void prepare(const ffi::RemainingRets& results) {
 
 template <auto read, auto kernel>
 ffi::Error local(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                 ffi::Span<const int32_t> head_axes, AxisRule axis0, AxisRule axis1, AxisRule axis2,
-                 ScoreRule score) {
+                 ffi::Dictionary dictionary) {
   return guarded("jax_attn local attention", [&] {
-    const auto call = read({operands, results, head_axes}, {axis0, axis1, axis2}, score);
+    const Attributes attributes(dictionary);
+    const auto call = read(attributes.buffers(operands, results), attributes.axes(),
+                           attributes.get<ScoreRule>("score"));
     prepare(results);
     (active_kernels().*kernel)(call, borrow(pool));
   });
@@ -34,46 +37,46 @@ ffi::Error local(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remaini
 
 template <auto read, auto kernel>
 ffi::Error self_referential(ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                            ffi::RemainingRets results, ffi::Span<const int32_t> head_axes,
-                            RecurrenceRule rule) {
+                            ffi::RemainingRets results, ffi::Dictionary dictionary) {
   return guarded("jax_attn self-referential attention", [&] {
-    const auto call = read({operands, results, head_axes}, rule);
+    const Attributes attributes(dictionary);
+    const auto call =
+        read(attributes.buffers(operands, results), attributes.get<RecurrenceRule>("rule"));
     prepare(results);
     (active_kernels().*kernel)(call, borrow(pool));
   });
 }
 
-auto bind_buffers() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::ThreadPool>()
-      .RemainingArgs()
-      .RemainingRets()
-      .Attr<ffi::Span<const int32_t>>("head_axes");
+ffi::Error preconditions(ffi::AnyBuffer verdicts, ffi::Result<ffi::AnyBuffer> copy,
+                         ffi::Dictionary dictionary) {
+  return guarded("jax_attn", [&] {
+    const auto messages = Attributes(dictionary).get<std::string_view>("messages");
+    const int64_t count = count_verdicts(verdicts, *copy);
+    enforce(static_cast<const Verdict*>(verdicts.untyped_data()), count, messages);
+    if (count > 0) std::memcpy(copy->untyped_data(), verdicts.untyped_data(), copy->size_bytes());
+  });
 }
 
-auto bind_local() {
-  return bind_buffers()
-      .Attr<AxisRule>("axis0")
-      .Attr<AxisRule>("axis1")
-      .Attr<AxisRule>("axis2")
-      .Attr<ScoreRule>("score");
+auto bind_kernel() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs();
 }
-
-auto bind_self_referential() { return bind_buffers().Attr<RecurrenceRule>("rule"); }
 
 }  // namespace
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_local_forward,
-                              (local<read_local_forward, &Kernels::local_forward>), bind_local());
+                              (local<read_local_forward, &Kernels::local_forward>), bind_kernel());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_local_backward,
-                              (local<read_local_backward, &Kernels::local_backward>), bind_local());
+                              (local<read_local_backward, &Kernels::local_backward>),
+                              bind_kernel());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_attn_self_referential_forward,
     (self_referential<read_self_referential_forward, &Kernels::self_referential_forward>),
-    bind_self_referential());
+    bind_kernel());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_attn_self_referential_backward,
     (self_referential<read_self_referential_backward, &Kernels::self_referential_backward>),
-    bind_self_referential());
+    bind_kernel());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_preconditions, preconditions,
+                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Attrs());
 
 }  // namespace jax_attn::cpu

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "common/descriptor_bindings.h"
+#include "common/version.h"
 #include "cpu/handlers.h"
 #include "cpu/kernels.h"
 
@@ -18,8 +19,10 @@ PYBIND11_MODULE(_cpu, module) {
   JAX_ATTN_EXPORT(jax_attn_local_backward);
   JAX_ATTN_EXPORT(jax_attn_self_referential_forward);
   JAX_ATTN_EXPORT(jax_attn_self_referential_backward);
+  JAX_ATTN_EXPORT(jax_attn_preconditions);
 #undef JAX_ATTN_EXPORT
   module.attr("targets") = targets;
+  module.attr("version") = kVersion;
   module.attr("jaxlib_version") = JAX_ATTN_JAXLIB_VERSION;
   module.attr("fingerprint") = JAX_ATTN_FINGERPRINT;
 

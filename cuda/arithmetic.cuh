@@ -132,6 +132,21 @@ struct Octet {
       to[part] = {word(4 * part), word(4 * part + 1), word(4 * part + 2), word(4 * part + 3)};
     });
   }
+
+  // Stores what `store` rounds away, unless `array` is null.
+  template <class Math>
+  JAX_ATTN_DEVICE void store_remainder(void* array, int64_t index) const {
+    if constexpr (Math::kBytes == 2) {
+      if (!array) return;
+      Octet rest;
+      unrolled<4>([&](int i) {
+        const uint32_t rounded = Math::pack(x[2 * i], x[2 * i + 1]);
+        rest.x[2 * i] = x[2 * i] - Math::widen(rounded & 0xffff);
+        rest.x[2 * i + 1] = x[2 * i + 1] - Math::widen(rounded >> 16);
+      });
+      rest.store<Math>(array, index);
+    }
+  }
 };
 
 // For `Octet`s in arrays that are float32 whatever the arithmetic.

@@ -1,7 +1,9 @@
 #include "cuda/handlers.h"
 
-#include "common/calls.h"
-#include "common/descriptor_decoding.h"
+#include <vector>
+
+#include "common/attributes.h"
+#include "common/preconditions.h"
 #include "cuda/local/passes.h"
 #include "cuda/self_referential/launch.h"
 
@@ -18,46 +20,51 @@ Workspace workspace(Words words) {
 
 template <auto read, auto run>
 ffi::Error local(cudaStream_t stream, ffi::RemainingArgs operands, Words words,
-                 ffi::RemainingRets results, ffi::Span<const int32_t> head_axes, AxisRule axis0,
-                 AxisRule axis1, AxisRule axis2, ScoreRule score, LaunchRule launch) {
+                 ffi::RemainingRets results, ffi::Dictionary dictionary) {
   return guarded("jax_attn local attention", [&] {
+    const Attributes attributes(dictionary);
     const Device device(stream);
-    run(read({operands, results, head_axes}, {axis0, axis1, axis2}, score), launch,
-        workspace(words), device);
+    run(read(attributes.buffers(operands, results), attributes.axes(),
+             attributes.get<ScoreRule>("score")),
+        attributes.get<LaunchRule>("launch"), workspace(words), device);
     device.finish();
   });
 }
 
 template <auto read, auto run>
 ffi::Error self_referential(cudaStream_t stream, ffi::RemainingArgs operands, Words words,
-                            ffi::RemainingRets results, ffi::Span<const int32_t> head_axes,
-                            RecurrenceRule rule) {
+                            ffi::RemainingRets results, ffi::Dictionary dictionary) {
   return guarded("jax_attn self-referential attention", [&] {
+    const Attributes attributes(dictionary);
     const Device device(stream);
-    run(read({operands, results, head_axes}, rule), workspace(words), device);
+    run(read(attributes.buffers(operands, results), attributes.get<RecurrenceRule>("rule")),
+        workspace(words), device);
     device.finish();
   });
 }
 
-auto bind_buffers() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::PlatformStream<cudaStream_t>>()
-      .RemainingArgs()
-      .Ret<ffi::Buffer<ffi::U32>>()
-      .RemainingRets()
-      .Attr<ffi::Span<const int32_t>>("head_axes");
+ffi::Error preconditions(cudaStream_t stream, ffi::AnyBuffer verdicts,
+                         ffi::Result<ffi::AnyBuffer> copy, ffi::Dictionary dictionary) {
+  return guarded("jax_attn", [&] {
+    const auto messages = Attributes(dictionary).get<std::string_view>("messages");
+    std::vector<Verdict> on_host(count_verdicts(verdicts, *copy));
+    if (on_host.empty()) return;
+    const auto copy_to = [&](void* to, cudaMemcpyKind kind) {
+      check(cudaMemcpyAsync(to, verdicts.untyped_data(), verdicts.size_bytes(), kind, stream),
+            "copying the verdicts");
+    };
+    copy_to(copy->untyped_data(), cudaMemcpyDeviceToDevice);
+    copy_to(on_host.data(), cudaMemcpyDeviceToHost);
+    check(cudaStreamSynchronize(stream), "waiting for the verdicts");
+    enforce(on_host.data(), on_host.size(), messages);
+  });
 }
 
-auto bind_local() {
-  return bind_buffers()
-      .Attr<AxisRule>("axis0")
-      .Attr<AxisRule>("axis1")
-      .Attr<AxisRule>("axis2")
-      .Attr<ScoreRule>("score")
-      .Attr<LaunchRule>("launch");
-}
+auto bind_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
 
-auto bind_self_referential() { return bind_buffers().Attr<RecurrenceRule>("rule"); }
+auto bind_kernel() {
+  return bind_stream().RemainingArgs().Ret<ffi::Buffer<ffi::U32>>().RemainingRets().Attrs();
+}
 
 // What a handler launches follows from its shapes, descriptors and addresses alone, so XLA may
 // record that once, in a CUDA graph.
@@ -66,18 +73,20 @@ constexpr auto kJoinsGraphs = ffi::Traits::kCmdBufferCompatible;
 }  // namespace
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_cuda_local_forward,
-                              (local<read_local_forward, local_forward>), bind_local(),
+                              (local<read_local_forward, local_forward>), bind_kernel(),
                               {kJoinsGraphs});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_cuda_local_backward,
-                              (local<read_local_backward, local_backward>), bind_local(),
+                              (local<read_local_backward, local_backward>), bind_kernel(),
                               {kJoinsGraphs});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_attn_cuda_self_referential_forward,
-    (self_referential<read_self_referential_forward, self_referential_forward>),
-    bind_self_referential(), {kJoinsGraphs});
+    (self_referential<read_self_referential_forward, self_referential_forward>), bind_kernel(),
+    {kJoinsGraphs});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_attn_cuda_self_referential_backward,
-    (self_referential<read_self_referential_backward, self_referential_backward>),
-    bind_self_referential(), {kJoinsGraphs});
+    (self_referential<read_self_referential_backward, self_referential_backward>), bind_kernel(),
+    {kJoinsGraphs});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_cuda_preconditions, preconditions,
+                              bind_stream().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Attrs());
 
 }  // namespace jax_attn::cuda

@@ -8,3 +8,6 @@ XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_attn_cuda_local_forward);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_attn_cuda_local_backward);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_attn_cuda_self_referential_forward);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_attn_cuda_self_referential_backward);
+
+// It has no workspace, and it alone waits for the device.
+XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_attn_cuda_preconditions);

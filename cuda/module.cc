@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "common/descriptor_bindings.h"
+#include "common/version.h"
 #include "cuda/device.h"
 #include "cuda/handlers.h"
 #include "cuda/local/launcher.h"
@@ -72,8 +73,10 @@ PYBIND11_MODULE(_cuda, module) {
   JAX_ATTN_EXPORT(jax_attn_cuda_local_backward);
   JAX_ATTN_EXPORT(jax_attn_cuda_self_referential_forward);
   JAX_ATTN_EXPORT(jax_attn_cuda_self_referential_backward);
+  JAX_ATTN_EXPORT(jax_attn_cuda_preconditions);
 #undef JAX_ATTN_EXPORT
   module.attr("targets") = targets;
+  module.attr("version") = kVersion;
   module.attr("jaxlib_version") = JAX_ATTN_JAXLIB_VERSION;
   module.attr("fingerprint") = JAX_ATTN_FINGERPRINT;
   module.attr("architectures") = JAX_ATTN_CUDA_ARCHS;

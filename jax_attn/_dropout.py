@@ -25,7 +25,8 @@ def _mix(x: Array) -> Array:
 
 def _absorb(seed: Array, indices: Sequence[ArrayLike]) -> Array:
     for index in indices:
-        seed = _mix(seed + jnp.asarray(index).astype(jnp.uint32)[..., None])
+        seed, word = jnp.broadcast_arrays(seed, jnp.asarray(index).astype(jnp.uint32)[..., None])
+        seed = _mix(seed + word)
     return seed
 
 

@@ -22,6 +22,9 @@ collect_ignore_glob = [] if IS_GPU_CHECK else ["cuda/test_*on_a_gpu.py"]
 gc.set_threshold(200_000, 20, 20)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
 # Shrinking would compile a program for every attempt.
 settings.register_profile(
     "seeded",

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cpu/local/chain.h"
-#include "cpu/local/tile_math.h"
+#include "cpu/local/isolation.h"
 #include "cpu/workers.h"
 
 namespace jax_attn::cpu::JAX_ATTN_ISA {
@@ -32,26 +32,11 @@ class LocalBackwardWorker {
     tiles_.assign(p_, block);
     lanes_ = tiles_.lanes();
     panels_.assign(plan_, block, tiles_, round.index);
-    for (int i = 0; i < panels_.size(); ++i) gradients_[i].clear(panels_[i], lanes_);
-
-    // With one round a tile is finished at once, and all can share one sum that stays cached.
-    const bool alone = block.rounds == 1;
-    query_gradients_.reserve(tile_size() * (alone ? 1 : tiles_.size()));
-    for (int64_t t = 0; t < tiles_.size(); ++t) {
-      const Tile& tile = tiles_[t];
-      float* query_gradient = query_gradients_.data() + (alone ? 0 : t * tile_size());
-      prefetcher_.restart();
-      if (t + 1 < tiles_.size()) prefetch(block, tiles_[t + 1]);
-      if (tile.real || !alone) std::fill_n(query_gradient, tile_size(), 0.0f);
-      if (tile.real) {
-        load_tile(block, tile);
-        for (int i = 0; i < panels_.size(); ++i) {
-          differentiate(tile, panels_[i], gradients_[i], query_gradient);
-        }
-      }
-      if (alone) store_query_gradient(block, tile, query_gradient);
+    for (bool isolates : {false, true}) {
+      isolates_ = isolates;
+      if (try_round(block)) break;
     }
-    return panels_.size() > 0 || !alone;
+    return panels_.size() > 0 || block.rounds > 1;
   }
 
   void add_gradients(const Round& round, Chain chain, ChainSums& sums) {
@@ -69,6 +54,35 @@ class LocalBackwardWorker {
  private:
   int64_t tile_size() const { return padded(p_.head_dim) * lanes_; }
 
+  // Gives up at a result that is not finite, unless it isolates already.
+  bool try_round(const Block& block) {
+    for (int i = 0; i < panels_.size(); ++i) gradients_[i].clear(panels_[i], lanes_);
+
+    // With one round a tile is finished at once, and all can share one sum that stays cached.
+    const bool alone = block.rounds == 1;
+    query_gradients_.reserve(tile_size() * (alone ? 1 : tiles_.size()));
+    for (int64_t t = 0; t < tiles_.size(); ++t) {
+      const Tile& tile = tiles_[t];
+      float* query_gradient = query_gradients_.data() + (alone ? 0 : t * tile_size());
+      prefetcher_.restart();
+      if (t + 1 < tiles_.size()) prefetch(block, tiles_[t + 1]);
+      if (tile.real || !alone) std::fill_n(query_gradient, tile_size(), 0.0f);
+      if (tile.real) {
+        load_tile(block, tile);
+        for (int i = 0; i < panels_.size(); ++i) {
+          differentiate(tile, panels_[i], gradients_[i], query_gradient);
+        }
+        // All else that could spoil a hidden pair also spoils the queries' gradient.
+        if (!isolates_ && !(is_finite(query_gradient, tile_size()) &&
+                            is_finite(query_rows_.data(), tile_size()))) {
+          return false;
+        }
+      }
+      if (alone) store_query_gradient(block, tile, query_gradient);
+    }
+    return true;
+  }
+
   void prefetch(const Block& block, const Tile& tile) {
     if (!tile.real) return;
     const auto want = [&](Element element, const void* buffer, int64_t dim) {
@@ -76,6 +90,7 @@ class LocalBackwardWorker {
     };
     want(p_.element, query_array(p_.inputs, block), p_.head_dim);
     want(p_.element, call_.results.out, p_.value_dim);
+    if (call_.results.remainder) want(p_.element, call_.results.remainder, p_.value_dim);
     want(p_.element, call_.cotangents.out, p_.value_dim);
     want(p_.element, query_array(call_.gradients, block), p_.head_dim);
   }
@@ -87,24 +102,46 @@ class LocalBackwardWorker {
     transpose(queries, lanes_, padded(p_.head_dim), query_columns_.data(), 1.0f);
 
     const int64_t width = padded(p_.value_dim);
-    float *cotangents = cotangent_rows_.data(), *outputs = rows_.data();
+    float* cotangents = cotangent_rows_.data();
     load_lanes(tile, lanes_, p_.element, call_.cotangents.out, p_.value_dim, cotangents);
-    load_lanes(tile, lanes_, p_.element, call_.results.out, p_.value_dim, outputs);
-    for (int lane = 0; lane < lanes_; ++lane) {
-      const float lse = tile.is_real(lane) ? call_.results.lse[tile.rows[lane]] : -kInfinity;
-      float* cotangent = cotangents + lane * width;
-      if (lse == -kInfinity) {
-        // The lane sees nothing: make its probabilities 0, and forget its cotangents.
-        lse_[lane] = kInfinity;
-        baselines_[lane] = 0;
-        std::fill_n(cotangent, width, 0.0f);
-      } else {
-        lse_[lane] = lse;
-        baselines_[lane] = dot(cotangent, outputs + lane * width, width) -
-                           (call_.cotangents.lse ? call_.cotangents.lse[tile.rows[lane]] : 0);
-      }
-    }
+    load_statistics(tile);
     transpose(cotangents, lanes_, width, cotangent_columns_.data(), 1.0f);
+  }
+
+  // The baseline is the cotangent dotted with the unrounded output, less the log-sum-exp's.
+  void load_statistics(const Tile& tile) {
+    const int64_t width = padded(p_.value_dim);
+    const auto cotangent = [&](int lane) { return cotangent_rows_.data() + lane * width; };
+    // A lane that is not live gets probabilities of 0.
+    std::fill_n(tops_, lanes_, kInfinity);
+    std::fill_n(log_totals_, lanes_, 1.0f);
+    std::fill_n(baselines_, lanes_, 0.0f);
+    live_ = 0;
+    for_each_lane(tile.real, [&](int lane) {
+      const Normalizer normalizer = call_.results.normalizers[tile.rows[lane]];
+      const float d_lse = call_.cotangents.lse ? call_.cotangents.lse[tile.rows[lane]] : 0;
+      // An output that the loss does not use passes nothing back, even if it is NaN.
+      const bool is_unused = isolates_ && d_lse == 0 &&
+                             std::count(cotangent(lane), cotangent(lane) + width, 0.0f) == width;
+      if (normalizer.total == 0 || is_unused) {
+        std::fill_n(cotangent(lane), width, 0.0f);
+        return;
+      }
+      live_ |= Lanes{1} << lane;
+      tops_[lane] = normalizer.top;
+      log_totals_[lane] = normalizer.total;
+      baselines_[lane] = -d_lse;
+    });
+    for (int lane = 0; lane < lanes_; lane += kWidth) {
+      store(log_totals_ + lane, log_positive(load(log_totals_ + lane)));
+    }
+    for (const void* part : {call_.results.remainder, call_.results.out}) {
+      if (!part) continue;
+      load_lanes(tile, lanes_, p_.element, part, p_.value_dim, rows_.data());
+      for_each_lane(live_, [&](int lane) {
+        baselines_[lane] += dot(cotangent(lane), rows_.data() + lane * width, width);
+      });
+    }
   }
 
   // With P the probabilities and dO the cotangent:
@@ -121,6 +158,10 @@ class LocalBackwardWorker {
       } else {
         through_softmax(chunk, [](int, int) { return 1.0f; }, p, ds);
       }
+      if (isolates_) {
+        for (float* pairs : {p, ds}) clear_hidden(chunk, live_, pairs);
+        if (p_.score.softcap > 0) clear_hidden(chunk, live_, slopes);
+      }
       if (panel.has_bias) {
         for_each_vector(chunk, [&, bias = gradients.bias.data()](int j, int lane, int at) {
           add_to(bias + bias_at(chunk, j, lane), load(ds + at));
@@ -131,6 +172,12 @@ class LocalBackwardWorker {
             chunk, [&](int, int, int at) { store(ds + at, load(ds + at) * load(slopes + at)); });
       }
 
+      if (isolates_) {
+        sum_seeing_lanes_into(chunk, live_, p, cotangent_rows_.data(), gradients.values);
+        sum_seeing_lanes_into(chunk, live_, ds, query_rows_.data(), gradients.keys);
+        sum_seen_keys(chunk, live_, panel.keys, ds, ones_, query_gradient);
+        return;
+      }
       sum_lanes_into(chunk, p, cotangent_rows_.data(), gradients.values);
       sum_lanes_into(chunk, ds, query_rows_.data(), gradients.keys);
       sum_keys(chunk, panel.keys, ds, ones_, query_gradient, prefetcher_);
@@ -143,9 +190,11 @@ class LocalBackwardWorker {
     for (int i = 0; i < chunk.lanes; i += kWidth) {
       const int lane = chunk.first_lane + i;
       const Mask mask(lane);
-      const Floats lse = load(lse_ + lane), baseline = load(baselines_ + lane);
+      const Floats top = load(tops_ + lane), log_total = load(log_totals_ + lane);
+      const Floats baseline = load(baselines_ + lane);
       for (int j = 0, at = i; j < chunk.keys.count; ++j, at += chunk.lanes) {
-        const Floats probability = exp_nonpositive(mask(chunk.keys[j], load(p + at)) - lse);
+        const Floats logit = mask(chunk.keys[j], load(p + at), -kInfinity);
+        const Floats probability = exp_nonpositive(logit - top - log_total);
         const auto factors = dropout(j, lane);
         store(ds + at, probability * (load(ds + at) * factors - baseline));
         store(p + at, probability * factors);
@@ -178,6 +227,7 @@ class LocalBackwardWorker {
   const Plan& plan_;
   Tiles tiles_;
   int lanes_ = 0;
+  bool isolates_ = false;
   RoundPanels panels_;
   Prefetcher prefetcher_;
   PanelGradients gradients_[kPanelsPerRound];
@@ -185,7 +235,9 @@ class LocalBackwardWorker {
 
   // The current tile, as [lanes, dim] and as [dim, lanes]. Queries are scaled.
   Scratch query_rows_, query_columns_, cotangent_rows_, cotangent_columns_, rows_;
-  alignas(64) float lse_[kWideTile], baselines_[kWideTile], ones_[kWideTile];
+  Lanes live_ = 0;  // those that pass a gradient back
+  alignas(64) float tops_[kWideTile], log_totals_[kWideTile],
+      baselines_[kWideTile], ones_[kWideTile];
 };
 
 inline void clear_gradients(const LocalBackward& call, const Workers& workers) {

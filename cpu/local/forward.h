@@ -1,7 +1,7 @@
 // The forward pass of local attention, with an online softmax.
 #pragma once
 
-#include "cpu/local/tile_math.h"
+#include "cpu/local/isolation.h"
 #include "cpu/workers.h"
 
 namespace jax_attn::cpu::JAX_ATTN_ISA {
@@ -18,6 +18,15 @@ class LocalForwardWorker {
   void run(const Block& block) {
     tiles_.assign(p_, block);
     lanes_ = tiles_.lanes();
+    for (bool isolates : {false, true}) {
+      isolates_ = isolates;
+      if (try_block(block)) return;
+    }
+  }
+
+ private:
+  // Gives up at a result that is not finite, unless it isolates already.
+  bool try_block(const Block& block) {
     // With one round a tile is finished at once, and all can share one state that stays cached.
     const bool shared = block.rounds == 1;
     states_.reserve(state_size() * (shared ? 1 : tiles_.size()));
@@ -33,12 +42,15 @@ class LocalForwardWorker {
           if (round == 0) begin(block, tile, state);
           for (int i = 0; i < panels_.size(); ++i) attend(tile, panels_[i], state);
         }
-        if (round == block.rounds - 1) finish(tile, state);
+        if (round < block.rounds - 1) continue;
+        const int64_t sums = padded(p_.value_dim) * lanes_;
+        if (tile.real && !isolates_ && !is_finite(state.sums, sums)) return false;
+        finish(tile, state);
       }
     }
+    return true;
   }
 
- private:
   struct State {
     float* queries;  // [head_dim, lanes], scaled
     float* sums;     // [value_dim, lanes], of values weighted by exp(logit - peak)
@@ -59,6 +71,8 @@ class LocalForwardWorker {
     if (!tile.real) return;
     prefetcher_.want(p_.element, query_array(p_.inputs, block), p_.head_dim, tile.rows, lanes_);
     prefetcher_.want(p_.element, results_.out, p_.value_dim, tile.rows, lanes_);
+    if (!results_.remainder) return;
+    prefetcher_.want(p_.element, results_.remainder, p_.value_dim, tile.rows, lanes_);
   }
 
   void begin(const Block& block, const Tile& tile, const State& state) {
@@ -80,7 +94,11 @@ class LocalForwardWorker {
           store(weights + at, load(weights + at) * dropout(j, lane));
         });
       }
-      sum_keys(chunk, panel.values, weights, decay, state.sums, prefetcher_);
+      if (isolates_) {
+        sum_seen_keys(chunk, kEveryLane, panel.values, weights, decay, state.sums);
+      } else {
+        sum_keys(chunk, panel.values, weights, decay, state.sums, prefetcher_);
+      }
     });
   }
 
@@ -95,7 +113,7 @@ class LocalForwardWorker {
       Floats peak = old_peak;
       const Mask mask(lane);
       for (int j = 0; j < keys.count; ++j) {
-        const Floats logit = mask(keys[j], load(column + j * lanes));
+        const Floats logit = mask(keys[j], load(column + j * lanes), -kInfinity);
         store(column + j * lanes, logit);
         peak = maximum(logit, peak);
       }
@@ -118,12 +136,10 @@ class LocalForwardWorker {
   void finish(const Tile& tile, const State& state) {
     const int64_t dim = p_.value_dim;
     Lanes seeing = 0;
-    alignas(64) float lse[kWideTile], inverses[kWideTile];
+    alignas(64) float inverses[kWideTile];
     if (tile.real) {
       for (int lane = 0; lane < lanes_; lane += kWidth) {
-        const Floats total = load(state.totals + lane);
-        store(inverses + lane, 1.0f / total);
-        store(lse + lane, load(state.peaks + lane) + log_positive(total));
+        store(inverses + lane, 1.0f / load(state.totals + lane));
       }
       for_each_lane(tile.real, [&](int lane) { seeing |= Lanes{state.totals[lane] != 0} << lane; });
       transpose(state.sums, padded(dim), lanes_, rows_.data(),
@@ -131,15 +147,20 @@ class LocalForwardWorker {
     }
     store_lanes(tile, seeing, rows_.data(), p_.element, results_.out, dim);
     for_each_lane(tile.owned, [&](int lane) {
-      results_.lse[tile.rows[lane]] = seeing >> lane & 1 ? lse[lane] : -kInfinity;
+      results_.normalizers[tile.rows[lane]] =
+          seeing >> lane & 1 ? Normalizer{state.peaks[lane], state.totals[lane]} : Normalizer{};
     });
+    if (!results_.remainder) return;
+    if (tile.real) keep_remainders(p_.element, rows_.data(), lanes_ * padded(dim));
+    store_lanes(tile, seeing, rows_.data(), p_.element, results_.remainder, dim);
   }
 
   const LocalAttention& p_;
-  const LocalResults<void, float> results_;
+  const LocalResults<void, Normalizer> results_;
   const Plan& plan_;
   Tiles tiles_;
   int lanes_ = 0;
+  bool isolates_ = false;
   RoundPanels panels_;
   Prefetcher prefetcher_;
   Scratch rows_, states_;
@@ -152,7 +173,7 @@ inline void local_forward(const LocalForward& call, const Workers& workers) {
   workers.run(p.examples * slots * p.heads, [&](Queue& queue) {
     LocalForwardWorker worker(call, plan);
     for (int64_t item; queue.pop(item);) {
-      // Threads on one block's heads would write the same cache lines of `lse`.
+      // Threads on one block's heads would write the same cache lines of `normalizers`.
       const int64_t slot = item % slots, head = item / slots % p.heads;
       if (const auto block = plan.block(item / p.heads / slots, head, slot)) worker.run(*block);
     }

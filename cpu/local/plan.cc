@@ -18,6 +18,24 @@ int64_t panel_count(const Block& block) {
   return count;
 }
 
+// No two tokens of one of the example's segments are this far apart. It is a power of 2, so that
+// examples share layouts.
+int64_t segment_reach(const LocalAttention& problem, int64_t example) {
+  if (!problem.segment_bounds || problem.rules[2].shifts) return INT32_MAX;
+  int64_t reach = 1;
+  for (int64_t i = 0; i < problem.keys[2]; ++i) {
+    const Range bounds = problem.segment_bounds[example * problem.keys[2] + i];
+    while (reach < int64_t{bounds.end} - bounds.begin) reach *= 2;
+  }
+  return reach;
+}
+
+LocalAttention reaching(LocalAttention problem, int64_t reach) {
+  AxisRule& rule = problem.rules[2];
+  for (int32_t* side : {&rule.before, &rule.after}) *side = lesser(*side, reach);
+  return problem;
+}
+
 }  // namespace
 
 Run Run::piece(int64_t index, int64_t size) const {
@@ -37,13 +55,16 @@ Plan::Plan(const LocalAttention& problem, int vector_width)
   global_rounds_ = greater(listed_rounds_, ceil_div(problem.key_count(), capacity_));
 
   head_layouts_.resize(problem.examples * problem.heads);
+  int64_t reach = 0;
   for (size_t i = 0; i < head_layouts_.size(); ++i) {
+    if (i % problem.heads == 0) reach = segment_reach(problem, i / problem.heads);
     Extents dilation;
     for (int a = 0; a < kAxes; ++a) dilation[a] = problem.dilation_of(i, a);
-    const auto [entry, is_new] = layouts_.try_emplace(dilation);
+    const auto [entry, is_new] = layouts_.try_emplace({dilation, reach});
     head_layouts_[i] = &entry->second;
     if (!is_new) continue;
-    const Layout& layout = entry->second = choose_layout(problem, dilation, vector_width);
+    const Layout& layout = entry->second =
+        choose_layout(reaching(problem, reach), dilation, vector_width);
     const int64_t rounds = greater(layout.panels_per_halo, listed_rounds_);
     window_blocks_ = greater(window_blocks_, block_count(layout));
     window_rounds_ = greater(window_rounds_, block_count(layout) * rounds);
@@ -105,7 +126,7 @@ std::optional<Round> Plan::round(int64_t example, int64_t head, int64_t slot) co
 std::optional<Block> Plan::global_block(int64_t example, int64_t head, int64_t index) const {
   const Run queries = global_queries(example).piece(index, kGlobalBlock);
   if (queries.count == 0) return std::nullopt;
-  const Interval keys = frame(example, 2).present(problem_.keys[2]);
+  const Interval keys = reachable(example, 2, queries[0], queries[queries.count - 1]);
   Block block{};
   block.example = example;
   block.head = head;
@@ -141,18 +162,26 @@ std::optional<Block> Plan::window_block(int64_t example, int64_t head, int64_t i
   return block;
 }
 
+// The keys that exist and may share a segment with the present queries from `first` to `last`.
+Interval Plan::reachable(int64_t example, int axis, int64_t first, int64_t last) const {
+  const AxisFrame own = frame(example, axis);
+  const Interval present = own.present(problem_.keys[axis]);
+  if (!problem_.segment_bounds || axis != 2) return present;
+  return intersect(present, problem_.segments_between(example, own.key_origin, first, last));
+}
+
 Run Plan::halo(int64_t example, int axis, const Run& queries) const {
   const Interval present = frame(example, axis).present(problem_.keys[axis]);
-  const int64_t begin = queries.count_up_to(present.begin - 1);
-  const int64_t end = queries.count_up_to(present.end - 1);
+  const auto [begin, end] = queries.within(present);
   if (begin >= end) return {0, 1, 0};
+  const Interval keys = reachable(example, axis, queries[begin], queries[end - 1]);
   const int64_t step = queries.step, group = queries[begin] % step;
   const int64_t members = ceil_div(frame(example, axis).extent - group, step);
   const Window window(problem_.rules[axis]);
   const Interval ranks =
       intersect({window.keys(queries[begin] / step, members).begin,
                  window.keys(queries[end - 1] / step, members).end},
-                {ceil_div(present.begin - group, step), ceil_div(present.end - group, step)});
+                {ceil_div(keys.begin - group, step), ceil_div(keys.end - group, step)});
   return {group + ranks.begin * step, step, ranks.size()};
 }
 

@@ -26,6 +26,10 @@ struct Run {
   // The `index`-th piece of `size`, which may be short or empty.
   Run piece(int64_t index, int64_t size) const;
   int64_t count_up_to(int64_t position) const;
+  // The indices of those that lie among `positions`.
+  Interval within(Interval positions) const {
+    return {count_up_to(positions.begin - 1), count_up_to(positions.end - 1)};
+  }
 };
 
 using Box = std::array<Run, kAxes>;
@@ -82,11 +86,12 @@ class Plan {
   Run global_queries(int64_t example) const;
   std::optional<Block> global_block(int64_t example, int64_t head, int64_t index) const;
   std::optional<Block> window_block(int64_t example, int64_t head, int64_t index) const;
+  Interval reachable(int64_t example, int axis, int64_t first, int64_t last) const;
   Run halo(int64_t example, int axis, const Run& queries) const;
 
   const LocalAttention& problem_;
   const int64_t capacity_;
-  std::map<Extents, Layout> layouts_;  // by dilation
+  std::map<std::pair<Extents, int64_t>, Layout> layouts_;  // by dilation and segments' reach
   std::vector<const Layout*> head_layouts_;
   std::vector<std::vector<int32_t>> global_positions_;  // by example
   int64_t listed_rounds_ = 1;                           // for the most global or additional keys

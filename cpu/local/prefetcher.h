@@ -42,7 +42,7 @@ class Prefetcher {
 
  private:
   static constexpr int64_t kSmallestBurst = 512;
-  static constexpr int kMostLists = 4 + 2 * kPanelsPerRound;  // a tile's arrays, keys and values
+  static constexpr int kMostLists = 5 + 2 * kPanelsPerRound;  // a tile's arrays, keys and values
 
   struct List {
     uintptr_t buffer;

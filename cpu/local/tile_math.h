@@ -65,6 +65,16 @@ inline void store_lanes(const Tile& tile, Lanes chosen, const float* rows, Eleme
                 [&](int lane) { clear_row(element, dim, buffer, tile.rows[lane] * dim); });
 }
 
+// Leaves what rounding to `element` would take away.
+inline void keep_remainders(Element element, float* data, int64_t size) {
+  with_format(element, [=](auto format) {
+    for (int64_t i = 0; i < size; i += kWidth) {
+      const Floats x = load(data + i);
+      store(data + i, x - format.widen(format.narrow(x)));
+    }
+  });
+}
+
 inline void multiply(float* data, int64_t size, float factor) {
   for (int64_t i = 0; i < size; i += kWidth) store(data + i, load(data + i) * factor);
 }
@@ -170,13 +180,16 @@ inline void compute_logits(const ScoreRule& rule, const PackedPanel& panel, cons
   }
 }
 
-// Replaces the logits of one vector of lanes with -inf where they do not see a key.
+constexpr Lanes kEveryLane = ~Lanes{0};
+
+// Replaces what one vector of lanes has for a key, in those that do not see it or are not `live`.
 class Mask {
  public:
-  explicit Mask(int lane) : bits_((Words{} + 1) << Words(lane_indices()) << lane) {}
+  explicit Mask(int lane, Lanes live = kEveryLane)
+      : bits_((Words{} + 1) << Words(lane_indices()) << lane & live) {}
 
-  JAX_ATTN_INLINE Floats operator()(const VisibleKey& key, Floats logits) const {
-    return (bits_ & key.lanes) != 0 ? logits : splat(-kInfinity);
+  JAX_ATTN_INLINE Floats operator()(const VisibleKey& key, Floats x, float hidden) const {
+    return (bits_ & key.lanes) != 0 ? x : splat(hidden);
   }
 
  private:

@@ -23,6 +23,7 @@ void Visibility::assign(const LocalAttention& problem, const Block& block, const
   find_rows();
   for (int a = 0; a < kAxes; ++a) {
     find_intervals(a);
+    if (a == 2 && problem.segment_bounds && panel.set != KeySet::kAdditional) narrow_to_segments();
     find_kinds(a);
     axis_lanes_[a].resize(panel.keys[a].count + 1);
   }
@@ -115,6 +116,19 @@ void Visibility::find_intervals(int axis) {
     displacements = hull(displacements, {intervals[i].begin - origin, intervals[i].end - origin});
   }
   displacements_[axis] = displacements;
+}
+
+void Visibility::narrow_to_segments() {
+  const Run &queries = block_->queries[2], &keys = panel_.keys[2];
+  const AxisFrame frame = problem_->frame(block_->example, 2);
+  const Interval present = queries.within(frame.present(problem_->keys[2]));
+  Interval segment{}, indices{};
+  for (int64_t i = present.begin; i < present.end; ++i) {
+    const Interval own =
+        problem_->segments_between(block_->example, frame.key_origin, queries[i], queries[i]);
+    if (own.begin != segment.begin || own.end != segment.end) indices = keys.within(segment = own);
+    intervals_[2][i] = intersect(intervals_[2][i], indices);
+  }
 }
 
 void Visibility::find_kinds(int axis) {

@@ -77,6 +77,7 @@ class Visibility {
 
   void find_rows();
   void find_intervals(int axis);
+  void narrow_to_segments();
   void find_kinds(int axis);
   int64_t index_of(const Extents& place) const;
   const Shared& in_windows(const Tile& tile);

@@ -1,4 +1,4 @@
-// The backward pass, which recomputes the probabilities from each query's log-sum-exp.
+// The backward pass, which recomputes the probabilities from each query's normalizer.
 //
 // It runs once with queries as rows and once with keys, so that every gradient is summed by one
 // warp in a fixed order. Atomic additions would save two of the seven products, and never repeat.
@@ -6,6 +6,7 @@
 
 #include "cuda/local/bias_gradient.cuh"
 #include "cuda/local/features.cuh"
+#include "cuda/local/isolation.cuh"
 #include "cuda/local/walk.cuh"
 
 namespace jax_attn::cuda {
@@ -20,7 +21,8 @@ class Backward {
     if constexpr (!kRowsAreKeys) {
       unrolled<Pairs::kRows>([&](int r) { row_statistics_[r] = rows_.statistics(r); });
     }
-    walk(pass_, shared_, rows_, [&](const TokenSet& leg, Stage<C>& stage, TileMask<C> mask) {
+    const auto each_tile = [&](const TokenSet& leg, Stage<C>& stage, TileMask<C> mask) {
+      isolation_.screen(shared_, stage, mask);
       const bool is_empty = mask.is_empty();
       if (!is_empty) visit(leg, stage, mask);
       if constexpr (kMaySumBias) {
@@ -29,10 +31,17 @@ class Backward {
         __syncthreads();
         sum_bias_gradient(pass_, shared_, leg.shape, stage.traits.first_ranks);
       }
-    });
+    };
+    do {
+      d_rows_ = {};
+      d_values_ = {};
+      walk(pass_, shared_, rows_, each_tile);
+    } while (starts_to_isolate());
     unrolled<Pairs::kRows>([&](int r) {
-      rows_.store(r, 0, d_rows_, pass_.problem.score.scale);
-      if constexpr (kRowsAreKeys) rows_.store(r, 1, d_values_, features_.dropout_gain());
+      float one = isolation_.spoil(r, 1);
+      if (!kRowsAreKeys && row_statistics_[r].is_idle()) one = 1;
+      rows_.store(r, 0, d_rows_, one * pass_.problem.score.scale);
+      if constexpr (kRowsAreKeys) rows_.store(r, 1, d_values_, one * features_.dropout_gain());
     });
   }
 
@@ -41,8 +50,24 @@ class Backward {
   static constexpr bool kRowsAreKeys = C::kRowsAreKeys;
   static constexpr bool kMaySumBias = C::kGeneral && !kRowsAreKeys;
 
+  JAX_ATTN_DEVICE bool starts_to_isolate() {
+    if constexpr (kRowsAreKeys) {
+      return isolation_.turns_on(d_rows_, d_values_);
+    } else {
+      return isolation_.turns_on(d_rows_);
+    }
+  }
+
+  // The table's gradient cannot be taken back, so the first walk alone adds to it.
   JAX_ATTN_DEVICE bool sums_bias(const TokenSet& leg) const {
-    return pass_.sums_bias && leg.layout == Layout::kWindow;
+    return pass_.sums_bias && leg.layout == Layout::kWindow && !isolation_.is_on();
+  }
+
+  // Zeroes the pairs that pass no gradient back, where a weight of 0 may have met a NaN.
+  JAX_ATTN_DEVICE void clear_hidden(const Stage<C>& stage, TileMask<C> mask, Pairs& pairs) const {
+    mask.for_each_pair([&](bool attends, int r, int j) {
+      if (!attends || statistics(stage, r, j).is_idle()) pairs(r, j) = 0;
+    });
   }
 
   // Array 0 gives the scores, and array 1 the gradients of the weights.
@@ -69,8 +94,10 @@ class Backward {
       features_.add_bias(weights, leg, stage.traits);
     }
     mask.hide(weights, rows_.traits);
-    weights.for_each(
-        [&](float& x, int r, int j) { x = ptx::exp2((x - statistics(stage, r, j).lse) * kLog2E); });
+    weights.for_each([&](float& x, int r, int j) {
+      const QueryStatistics query = statistics(stage, r, j);
+      x = ptx::exp2(fmaf(x - query.top, kLog2E, -query.log2_total));
+    });
 
     // From the gradients of the weights to those of the logits, and then of the scores.
     Pairs gradients = products(stage, 1);
@@ -86,10 +113,17 @@ class Backward {
       });
     }
     if constexpr (kMaySumBias) {
-      if (sums_bias(leg)) record_logit_gradients<C>(shared_.logit_gradients, gradients);
+      if (sums_bias(leg)) {
+        clear_hidden(stage, mask, gradients);
+        record_logit_gradients<C>(shared_.logit_gradients, gradients);
+      }
     }
     if (C::kGeneral && features_.has_softcap()) {
       gradients.for_each([&](float& x, int r, int j) { x *= slopes(r, j); });
+    }
+    if (isolation_.is_on()) {
+      clear_hidden(stage, mask, gradients);
+      if constexpr (kRowsAreKeys) clear_hidden(stage, mask, weights);
     }
 
     if constexpr (kRowsAreKeys)
@@ -101,6 +135,7 @@ class Backward {
   Shared<C>& shared_;
   const Rows<C> rows_;
   const Features<C> features_;
+  Isolation<C> isolation_;
   QueryStatistics row_statistics_[Pairs::kRows];
   typename C::Sums d_rows_;  // of the queries or the keys
   Optional<kRowsAreKeys, typename C::Sums> d_values_;

@@ -1,6 +1,7 @@
 // The forward pass.
 #pragma once
 
+#include "cuda/local/isolation.cuh"
 #include "cuda/local/softmax.cuh"
 #include "cuda/local/walk.cuh"
 
@@ -14,8 +15,10 @@ JAX_ATTN_DEVICE void attend(const Pass& pass, Shared<C>& shared) {
   // The plain kernels leave the scale to the softmax, where it costs nothing.
   Softmax<C> softmax(C::kGeneral ? 1 : scale, shared.softmax);
   typename C::Sums out;
+  Isolation<C> isolation;
 
-  walk(pass, shared, queries, [&](const TokenSet& keys, Stage<C>& stage, TileMask<C> mask) {
+  const auto visit = [&](const TokenSet& keys, Stage<C>& stage, TileMask<C> mask) {
+    isolation.screen(shared, stage, mask);
     if (mask.is_empty()) return;
     auto scores = dot_products<typename C::Math, C::kBands, false>(shared.rows[0], C::first_row(),
                                                                    stage.tiles[0]);
@@ -34,12 +37,18 @@ JAX_ATTN_DEVICE void attend(const Pass& pass, Shared<C>& shared) {
       }
     }
     out.add(scores, stage.tiles[1], 0, pass.problem.value_dim);
-  });
+  };
+  do {
+    softmax.start();
+    out = {};
+    walk(pass, shared, queries, visit);
+  } while (isolation.turns_on(out));
 
   unrolled<C::Pairs::kRows>([&](int r) {
-    const auto [normaliser, lse] = softmax.finish(r);
-    queries.store_lse(r, lse);
-    queries.store(r, 1, out, normaliser * features.dropout_gain());
+    const Normalizer normalizer = softmax.finish(r);
+    const float inverse = normalizer.total == 0 ? 0 : __fdividef(1, normalizer.total);
+    queries.store_normalizer(r, normalizer);
+    queries.store(r, 1, out, isolation.spoil(r, inverse * features.dropout_gain()));
   });
 }
 

@@ -21,7 +21,8 @@ constexpr int kFlatThreads = 256;
 constexpr int kStatisticsThreads = 2;  // for each query
 
 struct StatisticsCall {
-  LocalResults<const void, const float> results, cotangents;
+  LocalResults<const void, const Normalizer> results;
+  LocalCotangents cotangents;
   QueryStatistics* statistics;
   int64_t count, value_dim;
 };

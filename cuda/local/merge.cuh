@@ -1,5 +1,5 @@
 // Combines a pass's partial results. Gradients add up, and outputs are weighted by their
-// log-sum-exps.
+// normalizers.
 #pragma once
 
 #include "cuda/arithmetic.cuh"
@@ -26,20 +26,25 @@ struct Partials {
     return sum;
   }
 
-  JAX_ATTN_DEVICE Octet average(int at, int lse_at, float& lse) const {
+  JAX_ATTN_DEVICE Octet average(int at, int normalizer_at, Normalizer& merged) const {
+    const auto normalizer = [&](const float* row) {
+      return *reinterpret_cast<const Normalizer*>(row + normalizer_at);
+    };
     float top = -kInfinity, total = 0;
-    for_each([&](const float* row) { top = fmaxf(top, row[lse_at]); });
-    if (top == -kInfinity) top = 0;
+    for_each([&](const float* row) {
+      if (normalizer(row).total != 0) top = fmaxf(top, normalizer(row).top);
+    });
     Octet sum = {};
     for_each([&](const float* row) {
-      const float weight = expf(row[lse_at] - top);
+      const Normalizer part = normalizer(row);
+      const float weight = part.total == 0 ? 0 : part.total * expf(part.top - top);
       const Octet term = Octet::load<Float32>(row, at);
       unrolled<8>([&](int i) { sum.x[i] += weight * term.x[i]; });
       total += weight;
     });
-    const float normaliser = total == 0 ? 0 : 1 / total;
-    unrolled<8>([&](int i) { sum.x[i] *= normaliser; });
-    lse = top + logf(total);
+    const float inverse = total == 0 ? 0 : 1 / total;
+    unrolled<8>([&](int i) { sum.x[i] *= inverse; });
+    merged = {total == 0 ? 0 : top, total};
     return sum;
   }
 };
@@ -59,8 +64,8 @@ __global__ void __launch_bounds__(kFlatThreads) merge(const __grid_constant__ Pa
   if (parts == 1) return;
 
   const int width = results.partial_width(p);
-  const int second_at = results.partial_offset(p, 1), lse_at = results.partial_offset(p, 2);
-  const int64_t octets = lse_at / 8;
+  const int second_at = results.partial_offset(p, 1), normalizer_at = results.partial_offset(p, 2);
+  const int64_t octets = normalizer_at / 8;
   for (int64_t n = int64_t{blockIdx.x % pass.blocks_per_head} * kFlatThreads + threadIdx.x;
        n < run.count * octets; n += int64_t{pass.blocks_per_head.value()} * kFlatThreads) {
     const int row = static_cast<int>(n / octets), at = static_cast<int>(n % octets) * 8;
@@ -71,14 +76,16 @@ __global__ void __launch_bounds__(kFlatThreads) merge(const __grid_constant__ Pa
     const int64_t entry = (int64_t{example} * pass.rows.count + token) * results.heads.value() +
                           number % results.heads;
 
-    float lse = 0;
-    const Octet octet = results.lse ? partials.average(at, lse_at, lse) : partials.sum(at);
+    Normalizer normalizer = {};
+    const Octet octet =
+        results.normalizers ? partials.average(at, normalizer_at, normalizer) : partials.sum(at);
     if (at < second_at) {
       octet.store<Math>(results.arrays[0], entry * p.head_dim + at);
     } else {
       octet.store<Math>(results.arrays[1], entry * p.value_dim + at - second_at);
+      octet.store_remainder<Math>(results.remainder, entry * p.value_dim + at - second_at);
     }
-    if (results.lse && at == 0) results.lse[entry] = lse;
+    if (results.normalizers && at == 0) results.normalizers[entry] = normalizer;
   }
 }
 

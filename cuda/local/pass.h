@@ -6,6 +6,7 @@
 // the global tokens and the additional keys. A *pass* is one launch over one set of rows.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "common/divisor.h"
@@ -50,16 +51,17 @@ struct TokenSet {
 // What a pass gives for each row. Any may be null.
 struct RowResults {
   void* arrays[2];  // of head_dim and of value_dim elements
-  float* lse;
-  Divisor heads;  // of the rows. A key head sums over the query heads that share it
+  Normalizer* normalizers;
+  void* remainder;  // of array 1
+  Divisor heads;    // of the rows. A key head sums over the query heads that share it
 
-  // A partial result is a row of floats: each array's elements, then the log-sum-exp.
+  // A partial result is a row of floats: each array's elements, then the normalizer.
   JAX_ATTN_INLINE int partial_offset(const LocalAttention& p, int part) const {
     return static_cast<int>((part > 0 && arrays[0] ? p.head_dim : 0) +
                             (part > 1 && arrays[1] ? p.value_dim : 0));
   }
   JAX_ATTN_INLINE int partial_width(const LocalAttention& p) const {
-    return partial_offset(p, 2) + (lse ? kDimStep : 0);
+    return partial_offset(p, 2) + (normalizers ? kDimStep : 0);
   }
 };
 
@@ -95,10 +97,15 @@ struct Items {
   int rows;
 };
 
-// A query's log-sum-exp, and the sum that the softmax's gradient subtracts. The first is +inf for a
-// query that sees nothing, which makes all its probabilities 0.
-struct alignas(8) QueryStatistics {
-  float lse, baseline;
+// A query's probabilities are 2^((logit - top) * log2(e) - log2_total), and `baseline` is the sum
+// that the softmax's gradient subtracts.
+struct alignas(16) QueryStatistics {
+  float top, log2_total, baseline, unused;
+
+  // For a query that passes no gradient back, since it sees nothing or its cotangents are 0. All
+  // its probabilities come out as 0.
+  JAX_ATTN_INLINE static QueryStatistics idle() { return {INFINITY, 0, 0, 0}; }
+  JAX_ATTN_INLINE bool is_idle() const { return top == INFINITY; }
 };
 
 // One example's global tokens, by their places in the keys' last axis, which has `length`.

@@ -62,11 +62,12 @@ void local_forward(const LocalForward& call, const LaunchRule& rule, const Works
                    const Device& device) {
   const LocalAttention& p = call.problem;
   if (p.examples == 0) return;
-  check_limits(p, {call.results.out});
+  const auto [out, normalizers, remainder] = call.results;
+  check_limits(p, {out, remainder});
   const Launcher launcher(p, rule, workspace, device, false);
   const Sets s(p, nullptr);
 
-  const RowResults results = {{nullptr, call.results.out}, call.results.lse, Divisor(p.heads)};
+  const RowResults results = {{nullptr, out}, normalizers, remainder, Divisor(p.heads)};
   launcher.run(Role::kForward, s.queries, {s.keys, s.global_keys, s.additional}, results);
   launcher.run(Role::kForward, s.global_queries, {s.keys_for_globals, s.additional}, results);
 }
@@ -76,20 +77,21 @@ void local_backward(const LocalBackward& call, const LaunchRule& rule, const Wor
   const LocalAttention& p = call.problem;
   const LocalGradients& d = call.gradients;
   if (p.examples == 0) return;
-  check_limits(p, {call.results.out, call.cotangents.out, d.query, d.key, d.value, d.global_query,
-                   d.global_key, d.global_value, d.additional_keys, d.additional_values});
+  check_limits(
+      p, {call.results.out, call.results.remainder, call.cotangents.out, d.query, d.key, d.value,
+          d.global_query, d.global_key, d.global_value, d.additional_keys, d.additional_values});
   const Launcher launcher(p, rule, workspace, device, true);
   const Sets s(p, call.cotangents.out);
   launcher.gather_statistics(call);
 
   const auto for_queries = [&](const MaybeSet& rows, std::initializer_list<MaybeSet> legs,
                                void* d_query, float* d_bias) {
-    const RowResults results = {{d_query, nullptr}, nullptr, Divisor(p.heads)};
+    const RowResults results = {{d_query, nullptr}, nullptr, nullptr, Divisor(p.heads)};
     launcher.run(Role::kQueryGradient, rows, legs, results, d_bias);
   };
   const auto for_keys = [&](const MaybeSet& rows, std::initializer_list<MaybeSet> legs, void* d_key,
                             void* d_value) {
-    const RowResults results = {{d_key, d_value}, nullptr, Divisor(p.kv_heads)};
+    const RowResults results = {{d_key, d_value}, nullptr, nullptr, Divisor(p.kv_heads)};
     launcher.run(Role::kKeyGradient, rows, legs, results);
   };
 

@@ -57,6 +57,26 @@ JAX_ATTN_DEVICE void cut_rows(const SetAxis<true>& rows, const Head& head, Cut& 
   cut.later_tiles = Divisor(later_tiles);
 }
 
+// Those of the columns' `positions` that may share a segment with one of the present rows.
+JAX_ATTN_DEVICE Range within_segments(Range positions, const SetAxis<true>& rows,
+                                      const RowAxis& axis, const SetAxis<true>& columns) {
+  const LocalAttention& p = rows.pass.problem;
+  if (!p.segment_bounds || rows.a != kAxes - 1 || rows.is(Layout::kAdditional) ||
+      columns.is(Layout::kAdditional)) {
+    return positions;
+  }
+  const auto position = [&](int member) {
+    return static_cast<int>(rows.origin() + rows.place(axis.run, member));
+  };
+  const Interval bounds =
+      p.segments_between(rows.example, axis.frame.key_origin, position(axis.present_begin),
+                         position(axis.present_end - 1));
+  const auto clamped = [&](int64_t x) {
+    return static_cast<int32_t>(lesser(greater(x, positions.begin), positions.end));
+  };
+  return {clamped(bounds.begin), clamped(bounds.end)};
+}
+
 // Plans the rows of the axis's `tile`, and each leg's columns along the same axis.
 template <class C>
 JAX_ATTN_DEVICE void plan_axis(const SetAxis<C::kGeneral>& rows, const Cut& cut, uint32_t tile,
@@ -99,7 +119,9 @@ JAX_ATTN_DEVICE void plan_axis(const SetAxis<C::kGeneral>& rows, const Cut& cut,
       const auto from = [&](int member) {
         return reach<C>(pass, rows.example, columns.set, a, axis, member);
       };
-      seen = intersect(columns.ranks(columns.present(), leg_group, leg_step),
+      Range positions = columns.present();
+      if constexpr (C::kGeneral) positions = within_segments(positions, rows, axis, columns);
+      seen = intersect(columns.ranks(positions, leg_group, leg_step),
                        {from(axis.present_begin).begin, from(axis.present_end - 1).end});
     }
     item.legs[l].runs[a] = columns.run(seen, leg_group, leg_step.value());

@@ -51,7 +51,7 @@ class Rows {
   // For rows that are queries.
   JAX_ATTN_DEVICE QueryStatistics statistics(int r) const {
     const int heads = pass_.results.heads.value(), index = of_row(r, index_);
-    if (index == kNoToken) return {kInfinity, 0};
+    if (index == kNoToken) return QueryStatistics::idle();
     return pass_.scratch.statistics[entry_of(item_.head, pass_.rows, index, heads)];
   }
 
@@ -74,14 +74,19 @@ class Rows {
         octet += Octet::load<typename C::Math>(array, target.entry * dim + at);
       }
       octet.store<typename C::Math>(array, target.entry * dim + at);
+      if constexpr (C::kRole == Role::kForward) {
+        octet.store_remainder<typename C::Math>(pass_.results.remainder, target.entry * dim + at);
+      }
     });
   }
 
-  JAX_ATTN_DEVICE void store_lse(int r, float lse) const {
+  JAX_ATTN_DEVICE void store_normalizer(int r, Normalizer normalizer) const {
     const Target target = find_target(r, 2);
     if (!target.exists || lane_in_quad() != 0) return;
-    float* array = target.is_partial ? pass_.scratch.partials : pass_.results.lse;
-    array[target.entry] = target.is_real ? lse : -kInfinity;
+    Normalizer* to = target.is_partial
+                         ? reinterpret_cast<Normalizer*>(pass_.scratch.partials + target.entry)
+                         : pass_.results.normalizers + target.entry;
+    *to = target.is_real ? normalizer : Normalizer{};
   }
 
  private:

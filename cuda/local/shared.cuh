@@ -91,7 +91,8 @@ struct Shared {
   SharedTile<C::kRows, C::kRowBytes> rows[C::kRowArrays];
   Item item;
   Sights<C> sights;
-  Corner corners[2];  // of the tile to fetch next, and of the one after it, in turns
+  Corner corners[2];            // of the tile to fetch next, and of the one after it, in turns
+  uint32_t spoiled_columns[2];  // see isolation.cuh
   Optional<C::kGeneral && C::kRole == Role::kQueryGradient, PairTable<C>> logit_gradients;
   Optional<C::kRole == Role::kForward, SoftmaxState<C>> softmax;
   Stage<C> stages[2];  // a launch may leave out the second

@@ -8,7 +8,9 @@ namespace jax_attn::cuda {
 template <class C>
 class Softmax {
  public:
-  JAX_ATTN_DEVICE Softmax(float scale, SoftmaxState<C>& state) : scale_(scale), state_(state) {
+  JAX_ATTN_DEVICE Softmax(float scale, SoftmaxState<C>& state) : scale_(scale), state_(state) {}
+
+  JAX_ATTN_DEVICE void start() {
     unrolled<kRows>([&](int r) { row(r) = {-kInfinity, 0}; });
   }
 
@@ -54,15 +56,10 @@ class Softmax {
     unrolled<kRows>([&](int r) { row(r) = {tops[r], totals[r]}; });
   }
 
-  struct Result {
-    float normaliser, lse;
-  };
-
-  JAX_ATTN_DEVICE Result finish(int r) const {
+  JAX_ATTN_DEVICE Normalizer finish(int r) const {
     const auto [top, own_total] = float2(row(r));
     const float total = quad_sum(own_total);
-    if (total == 0) return {0, -kInfinity};
-    return {__fdividef(1, total), __fmul_rn(top, scale_) + logf(total)};
+    return {total == 0 ? 0 : __fmul_rn(top, scale_), total};
   }
 
  private:

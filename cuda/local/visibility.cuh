@@ -34,11 +34,19 @@ class TileMask {
   // not make a tile partial.
   JAX_ATTN_DEVICE void hide(typename C::Pairs& logits, const Traits& row) const {
     if (__all_sync(kAllLanes, bits == kFull || !row.is_real)) return;
-    Bits own[C::Pairs::kRows];
-    unrolled<C::Pairs::kRows>(
-        [&](int r) { own[r] = Rows<C>::of_row(r, bits) >> C::Pairs::column(0); });
-    logits.for_each([&](float& logit, int r, int j) {
-      if (!(own[r] >> C::Pairs::column_offset(j) & 1)) logit = -kInfinity;
+    for_each_pair([&](bool attends, int r, int j) {
+      if (!attends) logits(r, j) = -kInfinity;
+    });
+  }
+
+  // Calls `body(attends, r, j)` for each of the lane's pairs.
+  template <class Body>
+  JAX_ATTN_DEVICE void for_each_pair(Body body) const {
+    using Pairs = typename C::Pairs;
+    Bits own[Pairs::kRows];
+    unrolled<Pairs::kRows>([&](int r) { own[r] = Rows<C>::of_row(r, bits) >> Pairs::column(0); });
+    unrolled<Pairs::kWidth>([&](int j) {
+      unrolled<Pairs::kRows>([&](int r) { body(own[r] >> Pairs::column_offset(j) & 1, r, j); });
     });
   }
 

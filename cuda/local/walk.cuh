@@ -85,7 +85,7 @@ JAX_ATTN_DEVICE void fetch(const Pass& pass, const Shared<C>& shared, const Rows
   if constexpr (C::kRowsAreKeys) {
     const int64_t entry = entry_of(item.head, set, index, pass.problem.heads) + head;
     if (lane() < kCount) {
-      start_copy<uint2>(stage.statistics + number, pass.scratch.statistics + entry,
+      start_copy<uint4>(stage.statistics + number, pass.scratch.statistics + entry,
                         index != kNoToken);
     }
   }

@@ -40,7 +40,7 @@ WorkspacePlan::WorkspacePlan(const LocalAttention& problem, bool has_globals, bo
   }
   reserve(true, p_.heads * p_.head_dim);
   reserve(false, key_row_words());
-  statistic_words_ = round_up(2 * p_.query_count() * p_.heads, kAlignmentWords);
+  statistic_words_ = p_.query_count() * p_.heads * sizeof(QueryStatistics) / sizeof(uint32_t);
   bias_words_ = round_up(p_.heads * bias_copies() * p_.bias_count(), kAlignmentWords);
 }
 

@@ -14,6 +14,7 @@ from jax_attn._backends.custom_call import (
     call,
     local_descriptors,
     local_operands,
+    local_residuals,
     types_like,
 )
 from jax_attn._backends.operands import (
@@ -30,10 +31,10 @@ from jax_attn._backends.partitioning import Partition
 
 # Places among the operands. Gradients have those of their inputs.
 _WITHOUT_GRID = frozenset(
-    (LocalInputs._fields + LocalData._fields).index(name)
+    (LocalInputs._fields + LocalData._fields + ("segment_bounds",)).index(name)
     for name in (
         *("additional_keys", "additional_values", "additional_mask"),
-        *("bias", "frames", "dropout_seeds", "dilations"),
+        *("bias", "frames", "dropout_seeds", "dilations", "segment_bounds"),
     )
 )
 
@@ -61,7 +62,7 @@ def _local_call(
         shape = x.shape[:rank] + x.shape[kept:]
         return x.update(shape=shape) if isinstance(x, ShapeDtypeStruct) else x.reshape(shape)
 
-    operands = [*local_operands(inputs, data), *from_forward]
+    operands = [*local_operands(inputs, data, spec), *from_forward]
     outputs = call(
         "cpu",
         handler,
@@ -91,10 +92,12 @@ def local_backward(
     spec: LocalSpec,
 ) -> list[Array]:
     dtypes = [x.dtype for x in jax.tree.leaves(inputs)]
-    from_forward = [*saved, *cotangents]
+    from_forward = [*local_residuals(saved), *cotangents]
     if inputs.key.shape[-2] % (partition.groups or 1):
         # Key heads are repeated, and their copies' gradients must be summed before any rounding.
         inputs, from_forward = jax.tree.map(jnp.float32, (inputs, from_forward))
+        out, normalizers, remainder, *others = from_forward
+        from_forward = [sum(jax.tree.leaves([out, remainder])), normalizers, None, *others]
     gradients = _local_call(
         custom_call.LOCAL_BACKWARD, partition, inputs, data, spec, from_forward, types_like(inputs)
     )
@@ -118,7 +121,7 @@ def self_referential_forward(
         custom_call.RECURRENCE_FORWARD,
         partition,
         [*inputs, *data],
-        [*results.self_referential_attention(inputs, spec, traced), *([] if traced else [None])],
+        results.self_referential_attention(inputs, spec, traced),
         _recurrence_descriptors(spec, traced),
     )
 

@@ -10,7 +10,13 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from jax_attn._backends import custom_call, extension, results
-from jax_attn._backends.custom_call import call, local_descriptors, local_operands, types_like
+from jax_attn._backends.custom_call import (
+    call,
+    local_descriptors,
+    local_operands,
+    local_residuals,
+    types_like,
+)
 from jax_attn._backends.operands import (
     AXES,
     Cotangents,
@@ -117,7 +123,7 @@ def _local_call(
         "cuda",
         custom_call.LOCAL_BACKWARD if is_backward else custom_call.LOCAL_FORWARD,
         partition,
-        [*local_operands(inputs, data), *from_forward],
+        [*local_operands(inputs, data, spec), *from_forward],
         result_types,
         descriptors,
         workspace_words=words,
@@ -128,10 +134,11 @@ def local_forward(
     partition: Partition, inputs: LocalInputs, data: LocalData, *, spec: LocalSpec, traced: bool
 ) -> list[Array]:
     wide = _widen_inputs(inputs)
-    out, lse = _local_call(
+    out, normalizers, *remainder = _local_call(
         partition, wide, data, spec, [], results.local_attention(wide, spec, traced)
     )
-    return [out[..., : inputs.value.shape[-1]], lse]
+    dim = inputs.value.shape[-1]
+    return [out[..., :dim], normalizers, *(x[..., :dim] for x in remainder)]
 
 
 def local_backward(
@@ -144,7 +151,9 @@ def local_backward(
     spec: LocalSpec,
 ) -> list[Array]:
     wide = _widen_inputs(inputs)
-    from_forward = [_widen(saved[0]), saved[1], _widen(cotangents[0]), cotangents[1]]
+    out, normalizers, remainder = local_residuals(saved)
+    out, remainder, d_out = jax.tree.map(_widen, (out, remainder, cotangents[0]))
+    from_forward = [out, normalizers, remainder, d_out, cotangents[1]]
     gradients = _local_call(partition, wide, data, spec, from_forward, types_like(wide))
     return [g[..., : x.shape[-1]] for g, x in zip(gradients, jax.tree.leaves(inputs), strict=True)]
 
@@ -187,7 +196,7 @@ def self_referential_forward(
     spec: RecurrenceSpec,
     traced: bool,
 ) -> list[Array]:
-    types = [*results.self_referential_attention(inputs, spec, traced), *([] if traced else [None])]
+    types = results.self_referential_attention(inputs, spec, traced)
     return _recurrence_call(partition, inputs, data, spec, traced, [], types)
 
 

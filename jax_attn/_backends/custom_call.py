@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jax_attn import _dropout
-from jax_attn._backends import partitioning
+from jax_attn._backends import extension, partitioning, segments
 from jax_attn._backends.operands import (
     AXES,
     LOCAL_HEADS,
@@ -26,7 +26,7 @@ from jax_attn._backends.partitioning import Partition
 
 
 class Handler(NamedTuple):
-    """Each native back end has all four. The numbers are the head axes of its buffers."""
+    """Each native back end has them all. The numbers are the head axes of its buffers."""
 
     name: str
     operands: tuple[int, ...]
@@ -36,18 +36,24 @@ class Handler(NamedTuple):
         return f"jax_attn_{self.name}" if backend == "cpu" else f"jax_attn_{backend}_{self.name}"
 
 
-def _handlers(kernel: str, axes: HeadAxes) -> tuple[Handler, Handler]:
-    """A backward pass also takes the last two results, and the cotangents of the first two."""
-    operands = axes.inputs + axes.data
+def _handlers(
+    kernel: str, axes: HeadAxes, derived: int, first_saved: int
+) -> tuple[Handler, Handler]:
+    """`derived` operands without heads follow the data. A backward pass also takes some results."""
+    operands = axes.inputs + axes.data + (NO_HEADS,) * derived
+    saved = axes.results[first_saved:]
     return (
         Handler(f"{kernel}_forward", operands, axes.results),
-        Handler(f"{kernel}_backward", operands + axes.results[-2:] + axes.results[:2], axes.inputs),
+        Handler(f"{kernel}_backward", operands + saved + axes.cotangents, axes.inputs),
     )
 
 
-LOCAL_FORWARD, LOCAL_BACKWARD = _handlers("local", LOCAL_HEADS)
-RECURRENCE_FORWARD, RECURRENCE_BACKWARD = _handlers("self_referential", RECURRENCE_HEADS)
-HANDLERS = (LOCAL_FORWARD, LOCAL_BACKWARD, RECURRENCE_FORWARD, RECURRENCE_BACKWARD)
+LOCAL_FORWARD, LOCAL_BACKWARD = _handlers("local", LOCAL_HEADS, derived=1, first_saved=0)
+RECURRENCE_FORWARD, RECURRENCE_BACKWARD = _handlers(
+    "self_referential", RECURRENCE_HEADS, derived=0, first_saved=1
+)
+PRECONDITIONS = Handler("preconditions", (NO_HEADS,), (NO_HEADS,))
+HANDLERS = (LOCAL_FORWARD, LOCAL_BACKWARD, RECURRENCE_FORWARD, RECURRENCE_BACKWARD, PRECONDITIONS)
 
 
 def call(
@@ -63,6 +69,7 @@ def call(
 
     A workspace, of so many words for each example and group of heads, is its first result.
     """
+    result_types = [*result_types, *[None] * (len(handler.results) - len(result_types))]
     absent = jnp.zeros((*partition.batch, 0), jnp.float32)
     buffers: list[Any] = [absent if x is None else x for x in (*operands, *result_types)]
     head_axes = [
@@ -71,6 +78,7 @@ def call(
     ]
     attributes = {name: descriptor.attributes() for name, descriptor in descriptors.items()}
     attributes["head_axes"] = np.array([] if partition.groups is None else head_axes, np.int32)
+    attributes["version"] = extension.load(backend).unwrap().version
 
     count = len(operands)
     if workspace_words is not None:
@@ -106,10 +114,17 @@ def local_descriptors(module: ModuleType, spec: LocalSpec) -> dict[str, Any]:
     return {**axes, "score": score}
 
 
-def local_operands(inputs: LocalInputs, data: LocalData) -> list[Array | None]:
-    ids = data.segment_ids
+def local_operands(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> list[Array | None]:
+    ids, bounds = data.segment_ids, None
+    if ids is not None and segments.may_save_work(spec, ids.shape[-1]):
+        bounds = segments.bounds(ids, data.token_mask).reshape(*inputs.batch, ids.shape[-1], 2)
     if ids is not None and ids.dtype != jnp.int32:
         # A cast could make two ids equal, and their ranks cannot be.
         ranks = jnp.vectorize(jnp.searchsorted, signature="(n),(n)->(n)")(jnp.sort(ids), ids)
         data = data._replace(segment_ids=ranks.astype(jnp.int32))
-    return [*inputs, *data]
+    return [*inputs, *data, bounds]
+
+
+def local_residuals(saved: Sequence[Array]) -> tuple[Array, Array, Array | None]:
+    out, normalizers, *remainder = saved
+    return out, normalizers, remainder[0] if remainder else None

@@ -6,7 +6,7 @@ Every other call goes through a forward and a backward primitive under one `jax.
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +46,13 @@ def _sum_like(gradient: Array, x: Array) -> Array:
     return jnp.tensordot(ones, gradient, axes, precision="highest").reshape(x.shape)
 
 
+class Coding(NamedTuple):
+    """How a kernel's second result holds its second output."""
+
+    encode: Callable[[Array], Array] = lambda x: x
+    decode: Callable[[Array], Array] = lambda x: x
+
+
 class Kernel:
     """`kernel(inputs, data, spec, operation, backend)` gives two differentiable arrays.
 
@@ -57,12 +64,14 @@ class Kernel:
         name: str,
         head_axes: HeadAxes,
         result_types: Callable[..., Sequence[jax.ShapeDtypeStruct]],
+        coding: Coding,
         portable: Callable[..., Outputs],
         forward: Mapping[str, Implementation],
         backward: Mapping[str, Implementation],
     ) -> None:
         self._head_axes = head_axes
         self._result_types = result_types
+        self._coding = coding
         self._portable = portable
         self.forward = KernelPrimitive(
             f"{name}_forward",
@@ -79,8 +88,7 @@ class Kernel:
 
         def primal(inputs: Any, data: Any, spec: Hashable, request: Request) -> Outputs:
             forward = functools.partial(self.forward, request=request, traced=False)
-            first, second = self._run(forward, inputs, data, spec, traced=False)
-            return first, second
+            return self._outputs(self._run(forward, inputs, data, spec, traced=False))
 
         self._differentiable = jax.custom_vjp(primal, nondiff_argnums=(2, 3))
         self._differentiable.defvjp(self._forward_rule, self._backward_rule, symbolic_zeros=True)
@@ -95,19 +103,21 @@ class Kernel:
         # Within a shard_map, JAX mistypes what is saved while the Explicit axes are hidden. The
         # custom_vjp saves nothing there.
         if backend == "xla" and not (split.mesh.manual_axes and split.mesh.explicit_axes):
-            forward: Any = self._portable
+            forward: Any = functools.partial(self._portable_forward, traced=False)
             if not xla.can_tile(inputs):
                 # This primitive waits for known sizes, which `batched` will give it.
                 request = Request(operation, backend, matmul_precision(), None)
                 forward = functools.partial(self.forward, request=request, traced=False)
-            first, second = checkpoint_name(
-                self._run(forward, inputs, data, spec, False), operation
+            return self._outputs(
+                checkpoint_name(self._run(forward, inputs, data, spec, False), operation)
             )
-            return first, second
         if backend is not None and backend != "xla":
             selection.require(backend, dtype)
         request = Request(operation, backend, matmul_precision(), split.head_shards)
         return self._differentiable(inputs, data, spec, request)
+
+    def _outputs(self, results: Sequence[Array]) -> Outputs:
+        return results[0], self._coding.decode(results[1])
 
     def _split(self, inputs: Any, data: Any) -> sharding.Split:
         head_axes = self._head_axes.inputs + self._head_axes.data
@@ -129,7 +139,7 @@ class Kernel:
         inputs, data = custom_vjp_primal_tree_values((inputs, data))
         forward = functools.partial(self.forward, request=request, traced=True)
         saved = checkpoint_name(self._run(forward, inputs, data, spec, True), request.operation)
-        return (saved[0], saved[1]), (inputs, data, saved)
+        return self._outputs(saved), (inputs, data, saved)
 
     def _backward_rule(
         self, spec: Hashable, request: Request, residuals: Any, given: tuple[Any, Any]
@@ -152,9 +162,10 @@ class Kernel:
     def _portable_forward(
         self, inputs: Any, data: Any, *, spec: Hashable, traced: bool
     ) -> list[Array]:
-        # The portable backward pass reads no trace, so XLA removes these zeros.
+        # The portable backward pass reads no further result, so XLA removes these zeros.
         unread = self._result_types(inputs, spec, traced)[2:]
-        return [*self._portable(inputs, data, spec), *map(jnp.zeros_like, unread)]
+        first, second = self._portable(inputs, data, spec)
+        return [first, self._coding.encode(second), *map(jnp.zeros_like, unread)]
 
     def _portable_backward(
         self, inputs: Any, data: Any, saved: Any, cotangents: Cotangents, *, spec: Hashable
@@ -171,6 +182,7 @@ local_attention = Kernel(
     "local_attention",
     LOCAL_HEADS,
     results.local_attention,
+    Coding(results.normalizers_from, results.log_sum_exp),
     xla.local_attention,
     {"cpu": cpu.local_forward, "cuda": cuda.local_forward},
     {"cpu": cpu.local_backward, "cuda": cuda.local_backward},
@@ -179,6 +191,7 @@ self_referential_attention = Kernel(
     "self_referential_attention",
     RECURRENCE_HEADS,
     results.self_referential_attention,
+    Coding(),
     xla.self_referential_attention,
     {"cpu": cpu.self_referential_forward, "cuda": cuda.self_referential_forward},
     {"cpu": cpu.self_referential_backward, "cuda": cuda.self_referential_backward},

@@ -96,7 +96,8 @@ def _load(platform: str, xla_name: str) -> Loaded:
         return Loaded(None, f"the {platform.upper()} kernels {error}", platform)
     for name, handler in module.targets.items():
         jax.ffi.register_ffi_target(name, handler, platform=xla_name)
-        jax.ffi.register_ffi_target_as_batch_partitionable(name)
+        if not name.endswith("preconditions"):
+            jax.ffi.register_ffi_target_as_batch_partitionable(name)
     return Loaded(module, None, platform)
 
 
@@ -108,6 +109,10 @@ def load_cpu() -> Loaded:
 @functools.cache
 def load_cuda() -> Loaded:
     return _load("cuda", "CUDA")
+
+
+def load(backend: str) -> Loaded:
+    return load_cuda() if backend == "cuda" else load_cpu()
 
 
 def cpu() -> ModuleType:

@@ -24,7 +24,7 @@ UNBOUNDED = 2**30 - 1
 
 def sum_dtype(dtype: DTypeLike) -> jnp.dtype:
     """The type of sums, statistics and states for activations of `dtype`."""
-    return jnp.promote_types(dtype, jnp.float32)
+    return jnp.dtype(dtype if jnp.dtype(dtype).itemsize > 4 else jnp.float32)
 
 
 def matmul_precision() -> str | None:
@@ -139,8 +139,9 @@ class HeadAxes(NamedTuple):
     inputs: tuple[int, ...]
     data: tuple[int, ...]
     results: tuple[int, ...]
+    cotangents: tuple[int, ...]
 
 
 NO_HEADS = 0
-LOCAL_HEADS = HeadAxes((*[-2] * 8, -4), (*[NO_HEADS] * 5, -2, -2), (-2, -1))
-RECURRENCE_HEADS = HeadAxes((-2, -3, -3), (NO_HEADS, NO_HEADS), (-2, -3, -3))
+LOCAL_HEADS = HeadAxes((*[-2] * 8, -4), (*[NO_HEADS] * 5, -2, -2), (-2, -2, -2), (-2, -1))
+RECURRENCE_HEADS = HeadAxes((-2, -3, -3), (NO_HEADS, NO_HEADS), (-2, -3, -3), (-2, -3))

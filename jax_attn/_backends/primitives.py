@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -57,8 +58,13 @@ class KernelPrimitive:
         return sharding.vary_alike([trees[0][0], *results])[1:]
 
     def _run_eagerly(self, *leaves: jax.Array, **params: Hashable) -> list[jax.Array]:
-        with jax.disable_jit(False):
-            return self._compiled(leaves, tuple(params.items()))
+        # On finding a NaN, jit would call the function again without compiling, and so end here.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            results = self._compiled(leaves, tuple(params.items()))
+        for kind, test in {"nan": jnp.isnan, "inf": jnp.isinf}.items():
+            if jax.config.values[f"jax_debug_{kind}s"] and any(test(x).any() for x in results):
+                raise FloatingPointError(f"invalid value ({kind}) encountered in {self.name}")
+        return results
 
     def _evaluate_abstractly(
         self, *avals: Any, tree: Any, request: Request, **static: Hashable

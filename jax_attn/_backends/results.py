@@ -3,7 +3,8 @@
 from typing import Any
 
 import jax
-from jax import ShapeDtypeStruct
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
 
 from jax_attn._backends.operands import (
     RATES,
@@ -13,15 +14,26 @@ from jax_attn._backends.operands import (
     RecurrenceSpec,
     sum_dtype,
 )
+from jax_attn._backends.sharding import stack
 
 
 def local_attention(inputs: LocalInputs, spec: LocalSpec, traced: bool) -> list[ShapeDtypeStruct]:
-    """The output and its log-sum-exp, which are all that the backward pass needs."""
+    """`LocalResults` of `common/local_attention.h`. Only a backward pass in 16 bits needs all."""
     query = inputs.query
-    return [
-        ShapeDtypeStruct((*query.shape[:-1], inputs.value.shape[-1]), query.dtype),
-        ShapeDtypeStruct(query.shape[:-1], sum_dtype(query.dtype)),
-    ]
+    out = ShapeDtypeStruct((*query.shape[:-1], inputs.value.shape[-1]), query.dtype)
+    normalizers = ShapeDtypeStruct((*query.shape[:-1], 2), sum_dtype(query.dtype))
+    return [out, normalizers, *([out] if traced and query.dtype.itemsize == 2 else [])]
+
+
+def log_sum_exp(normalizers: Array) -> Array:
+    top, total = normalizers[..., 0], normalizers[..., 1]
+    return jnp.where(total == 0, -jnp.inf, top + jnp.log(jnp.where(total == 0, 1, total)))
+
+
+def normalizers_from(lse: Array) -> Array:
+    """The top takes the whole derivative, which then suits any kernel's choice of it."""
+    sees = lse != -jnp.inf
+    return stack([jnp.where(sees, lse, 0), sees.astype(lse.dtype)], -1)
 
 
 def self_referential_attention(

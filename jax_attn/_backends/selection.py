@@ -48,7 +48,7 @@ def obstacle(
     """Why a native back end cannot run. Platform and shapes are final only when lowering."""
     if not has_kernels_for(dtype):
         return f"its kernels take float32, bfloat16 and float16, not {jnp.dtype(dtype)}"
-    loaded = extension.load_cuda() if backend == "cuda" else extension.load_cpu()
+    loaded = extension.load(backend)
     if loaded.failure is not None or platform is None:
         return loaded.failure
     if platform != loaded.platform:

@@ -1,16 +1,20 @@
 """The files of a transformers checkpoint, in a folder or on the Hugging Face Hub."""
 
+import contextlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from jax_attn import _extras
+from jax_attn._checkpoints import state_dicts
 
 Name = str | os.PathLike[str]
 
 # In order of preference. Each may be split into shards, which an index lists.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_ADAPTER = "adapter_config.json"
 
 
 class Checkpoint:
@@ -22,8 +26,30 @@ class Checkpoint:
         if self._folder is not None and revision is not None:
             raise ValueError(f"revision is for the Hub, and {self.name} is a folder.")
         self.config = _read_object(self._find("config.json"))
+        self.unused: list[str] = []  # what `tensors` has found and left
 
     def tensors(self) -> dict[str, Any]:
+        tensors, self.unused = state_dicts.unwrap(self._read_weights())
+        if self._has_adapter():
+            self.unused.append(f"the adapter of {_ADAPTER} (PEFT's merge_and_unload merges it)")
+        return tensors
+
+    def _has_adapter(self) -> bool:
+        if self._folder is not None:
+            return (self._folder / _ADAPTER).is_file()
+        import huggingface_hub
+
+        with contextlib.suppress(Exception):  # offline, or whatever its HTTP library raises
+            return huggingface_hub.file_exists(self.name, _ADAPTER, revision=self._revision)
+        return isinstance(self._cached(_ADAPTER), str)
+
+    def _cached(self, file: str) -> Any:
+        """A path, None if the cache knows nothing, or else its mark for a file that is absent."""
+        import huggingface_hub
+
+        return huggingface_hub.try_to_load_from_cache(self.name, file, revision=self._revision)
+
+    def _read_weights(self) -> dict[str, Any]:
         path = self._find(*(file + end for file in _WEIGHT_FILES for end in ("", ".index.json")))
         if path.suffix != ".json":
             return _read_tensors(path)
@@ -51,8 +77,14 @@ class Checkpoint:
         import huggingface_hub
         from huggingface_hub import errors
 
+        # While the Hub is down, asking for a file that is not cached takes many retries.
+        def is_at_hand(file: str) -> bool:
+            return isinstance(self._cached(file), str) and not _why_unreadable(file)
+
         failure: Exception | None = None
-        for file in files:
+        for file in sorted(files, key=is_at_hand, reverse=True) if len(files) > 1 else files:
+            if obstacle := _why_unreadable(file):
+                raise ImportError(f"{self.name} gave no safetensors, and {obstacle}") from failure
             try:
                 return Path(
                     huggingface_hub.hf_hub_download(self.name, file, revision=self._revision)
@@ -113,14 +145,31 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} holds weights of under 16 bits ({error}).") from None
 
 
-def _read_pickle(path: Path) -> dict[str, Any]:
+def _why_unreadable(file: str) -> str | None:
+    if file.removesuffix(".index.json").endswith((".safetensors", ".json")):
+        return None
+    return _why_not_torch(file)
+
+
+def _why_not_torch(file: str) -> str | None:
+    remedy = "(a CPU build will do), or save the checkpoint as safetensors."
     try:
         import torch
     except ImportError:
-        raise ImportError(
-            f"{path} is in PyTorch's own format, which needs torch. Install it (a CPU build will "
-            "do), or save the checkpoint as safetensors."
-        ) from None
+        return f"{file} is in PyTorch's own format, which needs torch. Install it {remedy}"
+    if [int(part) for part in re.findall(r"\d+", torch.__version__)[:2]] < [2, 6]:
+        return (
+            f"{file} could run code when torch {torch.__version__} reads it (CVE-2025-32434). "
+            f"Install torch 2.6 or newer {remedy}"
+        )
+    return None
+
+
+def _read_pickle(path: Path) -> dict[str, Any]:
+    if obstacle := _why_not_torch(str(path)):
+        raise ImportError(obstacle)
+    import torch
+
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise nearly anything

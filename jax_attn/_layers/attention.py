@@ -10,13 +10,18 @@ from flax.typing import Dtype, Initializer
 from jax import Array
 
 from jax_attn._backends import Backend, selection
+from jax_attn._backends.preconditions import Preconditions
 from jax_attn._backends.sharding import dot_like_input
 from jax_attn._layers.inputs import check_rngs, head_width, without_padding
-from jax_attn._layers.masked import data_of, sequence_mask
-from jax_attn._layers.positions import QkTransform, apply_transform, check_transform
+from jax_attn._layers.masked import data_of, flags_of, real_tokens
+from jax_attn._layers.positions import (
+    QkTransform,
+    apply_transform,
+    check_transform,
+    choose_positions,
+)
 from jax_attn._ops import checks
 from jax_attn._ops.attention import check_scoring
-from jax_attn._ops.checks import Shape
 
 DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
 
@@ -25,6 +30,14 @@ class Parameters(NamedTuple):
     projections: Mapping[str, Callable[[Array], Array]]
     relative_bias: Array | None
     dropout_rng: Array | None  # None turns dropout off
+
+
+class Context(NamedTuple):
+    """As the caller gave them."""
+
+    tokens: Any
+    mask: Any
+    positions: Any
 
 
 class AttentionMixin:
@@ -96,10 +109,9 @@ class AttentionMixin:
     def _options(
         self,
         parameters: Parameters,
-        context: Any,
-        context_mask: Any,
-        batch: Shape,
-        in_features: int,
+        context: Context,
+        rules: Preconditions,
+        x: Array,
         dtype: Dtype,
     ) -> dict[str, Any]:
         """The keywords that both operations take alike, for queries of `dtype`."""
@@ -111,21 +123,40 @@ class AttentionMixin:
             "dropout_rng": parameters.dropout_rng,
             "backend": self.backend,
         }
-        if context is None:
-            if context_mask is not None:
-                raise ValueError("context_mask needs context.")
-            return options
-        given, context = context, checks.floats("context", data_of(context))
-        tokens = (*batch, context.shape[-2] if context.ndim > 1 else 1)
-        checks.shaped("context", context, (*tokens, in_features), "[*batch, m, in_features]")
-        context_mask = checks.mask("context_mask", data_of(context_mask), tokens, "[*batch, m]")
-        context_mask = sequence_mask("context", given, context_mask)
-        context = without_padding(context, context_mask)
-        return options | {
-            "additional_keys": parameters.projections["key"](context).astype(dtype),
-            "additional_values": parameters.projections["value"](context).astype(dtype),
-            "additional_mask": context_mask,
-        }
+        if context.tokens is not None:
+            key, value, real = self._project_context(parameters, context, rules, x)
+            return options | {
+                "additional_keys": key.astype(dtype),
+                "additional_values": value.astype(dtype),
+                "additional_mask": real,
+            }
+        for name in ("mask", "positions"):
+            if getattr(context, name) is not None:
+                raise ValueError(f"context_{name} needs context.")
+        return options
+
+    def _project_context(
+        self, parameters: Parameters, context: Context, rules: Preconditions, x: Array
+    ) -> tuple[Array, Array, Array | None]:
+        """Its keys and values, and which are real."""
+        batch, axes = x.shape[: rules.batch_rank], x.ndim - 1 - rules.batch_rank
+        data = checks.floats("context", data_of(context.tokens))
+        tokens = (*batch, data.shape[-2] if data.ndim > 1 else 1)
+        checks.shaped("context", data, (*tokens, x.shape[-1]), "[*batch, m, in_features]")
+        real = checks.mask("context_mask", flags_of(context.mask), tokens, "[*batch, m]")
+        by_token = {"context_mask": context.mask, "context_positions": context.positions}
+        real = real_tokens(rules, "context", context.tokens, real, tokens, **by_token)
+        zeros = jnp.zeros(axes, jnp.int32)
+        positions = choose_positions(
+            rules, "context_positions", context.positions, zeros, real, tokens, self.qk_transform
+        )
+        # The transform sees one row of a grid, so that its arguments keep their ranks.
+        row = tuple(range(len(batch), len(batch) + axes - 1))
+        on_grid = jax.tree.map(
+            lambda each: jnp.expand_dims(each, row), (without_padding(data, real), positions, real)
+        )
+        _, key, value = self._project(parameters, *on_grid)
+        return key.squeeze(row), value.squeeze(row), real
 
 
 class NnxAttention(AttentionMixin, nnx.Module):

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_attn._backends import Backend
 from jax_attn._backends.sharding import dot_like_input
-from jax_attn._layers.attention import DEFAULT_KERNEL_INIT, AttentionMixin, Parameters
+from jax_attn._layers.attention import DEFAULT_KERNEL_INIT, AttentionMixin, Context, Parameters
 from jax_attn._layers.inputs import check_input, check_sequence
 from jax_attn._layers.neighborhood import NeighborhoodMixin
 from jax_attn._layers.positions import QkTransform
@@ -117,6 +117,7 @@ class WindowedAttention(_Attention, WindowedMixin, kw_only=True):
         positions: ArrayLike | None = None,
         context: ArrayLike | MaskedBatch | None = None,
         context_mask: ArrayLike | None = None,
+        context_positions: ArrayLike | None = None,
         axis_name: Hashable = None,
         decode: bool | None = None,
         deterministic: bool | None = None,
@@ -139,8 +140,7 @@ class WindowedAttention(_Attention, WindowedMixin, kw_only=True):
             x,
             token_mask=token_mask,
             positions=positions,
-            context=context,
-            context_mask=context_mask,
+            context=Context(context, context_mask, context_positions),
             segment_ids=segment_ids,
             global_mask=global_mask,
             axis_name=self._axis_name(axis_name),
@@ -175,6 +175,7 @@ class NeighborhoodAttention(_Attention, NeighborhoodMixin, kw_only=True):
         positions: ArrayLike | None = None,
         context: ArrayLike | MaskedBatch | None = None,
         context_mask: ArrayLike | None = None,
+        context_positions: ArrayLike | None = None,
         axis_name: Hashable = None,
         deterministic: bool | None = None,
     ) -> Any:
@@ -187,8 +188,7 @@ class NeighborhoodAttention(_Attention, NeighborhoodMixin, kw_only=True):
             token_mask=token_mask,
             sizes=sizes,
             positions=positions,
-            context=context,
-            context_mask=context_mask,
+            context=Context(context, context_mask, context_positions),
             axis_name=self._axis_name(axis_name),
         )
 

@@ -6,13 +6,53 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jax_attn._backends.preconditions import Preconditions
 from jax_attn._backends.sharding import stack
 from jax_attn._masked.batch import MaskedBatch
+from jax_attn._ops.checks import Shape
 
 
 def data_of(x: Any) -> Any:
-    """Also for masks, ids and positions, whose padding is that of the input."""
     return x.data if isinstance(x, MaskedBatch) else x
+
+
+def _inside(x: MaskedBatch) -> Array:
+    """`x.mask`, with all the axes of its data."""
+    fixed = [1 + axis for axis in range(x.data.ndim - 1) if axis not in x.ragged_axes]
+    return jnp.broadcast_to(jnp.expand_dims(x.mask, fixed), x.data.shape)
+
+
+def flags_of(mask: Any) -> Any:
+    """For a mask of real tokens. Those in its own padding are not."""
+    is_ragged = isinstance(mask, MaskedBatch) and mask.data.dtype == bool
+    return mask.data & _inside(mask) if is_ragged else data_of(mask)
+
+
+def require_entries(
+    rules: Preconditions,
+    owner: str,
+    x: Any,
+    own: Array | None,
+    real: Array | None,
+    tokens: Shape,
+    **others: Any,
+) -> None:
+    """Those of `others` that are ragged must end where `x` does, or their padding would be read.
+
+    `own` marks the tokens of a ragged `x`. For any other, it is enough to cover the `real` ones.
+    """
+    for name, other in others.items():
+        if not isinstance(other, MaskedBatch) or other.data.shape[: len(tokens)] != tokens:
+            continue  # a wrong shape is refused later
+        has = _inside(other).all(range(len(tokens), other.data.ndim))
+        if isinstance(x, MaskedBatch):
+            needed, is_wrong = own, has != own
+        else:
+            needed = jnp.ones_like(has) if real is None else real
+            is_wrong = needed & ~has
+        axes = tuple(range(rules.batch_rank, len(tokens)))
+        rule = f"{name} must have the sizes of {owner}. In one example it has {{}} tokens, and {owner} has {{}}."
+        rules.require(~is_wrong.any(axes), rule, jnp.sum(has, axes), jnp.sum(needed, axes))
 
 
 def like(x: Any, out: Array) -> Any:
@@ -46,6 +86,15 @@ def sequence_mask(name: str, x: Any, mask: Array | None) -> Array | None:
     sizes = token_sizes(name, x, [-2])
     inside = jnp.expand_dims(jnp.arange(x.data.shape[-2]), range(sizes.ndim - 1)) < sizes
     return inside if mask is None else inside & mask
+
+
+def real_tokens(
+    rules: Preconditions, owner: str, x: Any, checked: Array | None, tokens: Shape, **others: Any
+) -> Array | None:
+    """A sequence's `checked` mask, less its own padding. `others` have an entry for each token."""
+    real = sequence_mask(owner, x, checked)
+    require_entries(rules, owner, x, sequence_mask(owner, x, None), real, tokens, **others)
+    return real
 
 
 def refuse_split(x: Any, axis_name: Any) -> None:

@@ -10,9 +10,16 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jax_attn._backends import Backend
-from jax_attn._layers.attention import DEFAULT_KERNEL_INIT, AttentionMixin, NnxAttention, Parameters
+from jax_attn._backends.preconditions import Preconditions
+from jax_attn._layers.attention import (
+    DEFAULT_KERNEL_INIT,
+    AttentionMixin,
+    Context,
+    NnxAttention,
+    Parameters,
+)
 from jax_attn._layers.inputs import check_input, without_padding
-from jax_attn._layers.masked import data_of, like, refuse_split, token_sizes
+from jax_attn._layers.masked import flags_of, like, refuse_split, require_entries, token_sizes
 from jax_attn._layers.positions import QkTransform, choose_positions, grid_positions
 from jax_attn._masked.batch import MaskedBatch
 from jax_attn._ops import checks
@@ -83,8 +90,7 @@ class NeighborhoodMixin(AttentionMixin):
         token_mask: Any,
         sizes: Any,
         positions: Any,
-        context: Any,
-        context_mask: Any,
+        context: Context,
         axis_name: Hashable,
     ) -> Any:
         axes = len(self.kernel_size)
@@ -98,13 +104,18 @@ class NeighborhoodMixin(AttentionMixin):
 
         ring = check_ring(axis_name, grid[0])
         indices = grid_positions(grid, ring)
-        positions = choose_positions(positions, indices, x.shape[:-1], self.qk_transform)
-        real = token_mask = check_token_mask(data_of(token_mask), x.shape[:-1])
+        rules, tokens, inside = Preconditions(len(batch)), x.shape[:-1], None
+        by_token = {"token_mask": token_mask, "positions": positions}
+        real = token_mask = check_token_mask(flags_of(token_mask), tokens)
         sizes = check_sizes(sizes, batch, whole_grid(grid, ring), self._pattern().wrap)
         if sizes is not None:
             over_batch = jnp.expand_dims(indices, range(len(batch)))
             inside = (over_batch < jnp.expand_dims(sizes, range(-1 - axes, -1))).all(-1)
             real = inside if real is None else real & inside
+        require_entries(rules, "x", given, inside, real, tokens, **by_token)
+        positions = choose_positions(
+            rules, "positions", positions, indices, real, tokens, self.qk_transform
+        )
 
         qkv = self._project(parameters, without_padding(x, real), positions, real)
         out = neighborhood_attention(
@@ -117,9 +128,10 @@ class NeighborhoodMixin(AttentionMixin):
             token_mask=token_mask,
             sizes=sizes,
             axis_name=axis_name,
-            **self._options(parameters, context, context_mask, batch, in_features, qkv[0].dtype),
+            **self._options(parameters, context, rules, x, qkv[0].dtype),
         )
         out = without_padding(parameters.projections["out"](out), real)
+        out = rules.guard(out, is_portable=self.backend == "xla")
         return like(given, jnp.moveaxis(out, -1, self._feature_axis()))
 
 
@@ -137,7 +149,7 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
             `context` keeps its features last.
         use_relative_bias: Adds the parameter `relative_bias`, which starts at zero.
         qk_transform: A function or Module from `(query, key, positions)` to `(query, key)`, such as
-            a rotary embedding or a norm. It does not see `context`.
+            a rotary embedding or a norm.
         axis_name: As in the operation. The call's own takes precedence.
 
     Example:
@@ -208,14 +220,15 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
         positions: Int[ArrayLike, "*batch_and_tokens axes"] | None = None,
         context: Float[ArrayLike, "*batch m in_features"] | MaskedBatch | None = None,
         context_mask: Bool[ArrayLike, "*batch m"] | None = None,
+        context_positions: Int[ArrayLike, "*batch m axes"] | None = None,
         axis_name: Hashable = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
     ) -> Any:
         """Gives an array or a `MaskedBatch` like `x`, with zeros for padding.
 
-        Every query also sees `context`, through `key` and `value`. `positions` replaces the tokens'
-        indices for `qk_transform`.
+        Every query also sees `context`, through `key`, `value` and `qk_transform`. For that,
+        `positions` replaces the tokens' indices, and `context_positions` the context's zeros.
         """
         return self._forward(
             self._parameters(deterministic, rngs),
@@ -224,7 +237,6 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
             token_mask=token_mask,
             sizes=sizes,
             positions=positions,
-            context=context,
-            context_mask=context_mask,
+            context=Context(context, context_mask, context_positions),
             axis_name=self._axis_name(axis_name),
         )

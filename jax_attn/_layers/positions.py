@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32
 
+from jax_attn._backends.preconditions import Preconditions
 from jax_attn._layers.masked import data_of
 from jax_attn._ops import checks
 from jax_attn._ops.checks import Shape
@@ -32,21 +33,29 @@ def grid_positions(tokens: Shape, ring: Ring) -> Int32[Array, "*tokens axes"]:
 
 
 def choose_positions(
-    given: Any, default: Array, tokens: Shape, transform: QkTransform | None
+    rules: Preconditions,
+    name: str,
+    given: Any,
+    default: Array,
+    real: Array | None,
+    tokens: Shape,
+    transform: QkTransform | None,
 ) -> Int32[Array, "*batch_and_tokens axes"]:
     """`tokens` includes the batch axes, to which `default` broadcasts."""
     shape = (*tokens, default.shape[-1])
     if given is None:
         return jnp.broadcast_to(default, shape)
     if transform is None:
-        raise ValueError("positions is read by qk_transform alone, and this layer has none.")
-    positions = checks.integers("positions", data_of(given))
+        raise ValueError(f"{name} is read by qk_transform alone, and this layer has none.")
+    positions = checks.integers(name, data_of(given))
     if shape[-1] == 1 and positions.shape == tokens:
         positions = positions[..., None]
-    if isinstance(positions, np.ndarray) and np.any(positions.astype(np.int32) != positions):
-        raise ValueError(f"positions must fit int32, got up to {np.abs(positions).max()}.")
-    layout = "[*batch, *tokens, token axes]"
-    return checks.shaped("positions", jnp.asarray(positions.astype(np.int32)), shape, layout)
+    checks.shaped(name, positions, shape, "[*batch, *tokens, token axes]")
+    narrow = positions.astype(np.int32)
+    if not np.can_cast(positions.dtype, np.int32):
+        fits = (narrow.astype(positions.dtype) == positions) & ((narrow < 0) == (positions < 0))
+        rules.require(fits if real is None else fits | ~real[..., None], f"{name} must fit int32.")
+    return jnp.asarray(narrow)
 
 
 def apply_transform(

@@ -12,10 +12,11 @@ from jaxtyping import Array, Bool, Float
 
 from jax_attn._backends import Backend, selection
 from jax_attn._backends.operands import RATES
+from jax_attn._backends.preconditions import Preconditions
 from jax_attn._backends.sharding import dot_like_input
 from jax_attn._layers.attention import DEFAULT_KERNEL_INIT
 from jax_attn._layers.inputs import check_rngs, check_sequence, head_width, without_padding
-from jax_attn._layers.masked import data_of, like, sequence_mask
+from jax_attn._layers.masked import flags_of, like, real_tokens, sequence_mask
 from jax_attn._masked.batch import MaskedBatch
 from jax_attn._ops import checks
 from jax_attn._ops.self_referential import self_referential_attention
@@ -48,11 +49,12 @@ class SelfReferentialMixin:
         heads, dim, _ = weights.shape
         given, x = x, check_sequence(x, heads * dim)
         steps = x.shape[:-1]
-        token_mask = checks.mask("token_mask", data_of(token_mask), steps, "[*batch, length]")
-        token_mask = sequence_mask("x", given, token_mask)
+        rules, by_token = Preconditions(x.ndim - 2), {"token_mask": token_mask, "reset": reset}
+        token_mask = checks.mask("token_mask", flags_of(token_mask), steps, "[*batch, length]")
+        token_mask = real_tokens(rules, "x", given, token_mask, steps, **by_token)
         if reset is not None:  # it acts on masked steps too, but not beyond an example's end
             reset = checks.mask(
-                "reset", data_of(reset), steps, "[*batch, length]", "Pass `reset != 0`."
+                "reset", flags_of(reset), steps, "[*batch, length]", "Pass `reset != 0`."
             )
             reset = sequence_mask("x", given, reset)
         dtype = jnp.result_type(x, weights) if self.dtype is None else self.dtype
@@ -66,7 +68,8 @@ class SelfReferentialMixin:
             return_state=True,
             backend=self.backend,
         )
-        out = like(given, project_out(y))
+        y, state = rules.guard((project_out(y), state), is_portable=self.backend == "xla")
+        out = like(given, y)
         return (out, state) if checks.flag("return_state", return_state) else out
 
 

@@ -10,9 +10,16 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
 from jax_attn._backends import Backend
-from jax_attn._layers.attention import DEFAULT_KERNEL_INIT, AttentionMixin, NnxAttention, Parameters
+from jax_attn._backends.preconditions import Preconditions
+from jax_attn._layers.attention import (
+    DEFAULT_KERNEL_INIT,
+    AttentionMixin,
+    Context,
+    NnxAttention,
+    Parameters,
+)
 from jax_attn._layers.inputs import check_sequence, without_padding
-from jax_attn._layers.masked import data_of, like, refuse_split, sequence_mask
+from jax_attn._layers.masked import data_of, flags_of, like, real_tokens, refuse_split
 from jax_attn._layers.positions import QkTransform, choose_positions, grid_positions
 from jax_attn._masked.batch import MaskedBatch
 from jax_attn._ops import checks, decoding
@@ -59,16 +66,18 @@ class WindowedMixin(AttentionMixin):
         *,
         token_mask: Any,
         positions: Any,
-        context: Any,
-        context_mask: Any,
+        context: Context,
         **whole_sequence: Any,
     ) -> tuple[Any, Cache | None]:
         """Decodes if there is a cache. Only otherwise can `whole_sequence` be used."""
         given, x = x, check_sequence(x, in_features)
         refuse_split(given, whole_sequence["axis_name"])
-        whole_sequence = {name: data_of(value) for name, value in whole_sequence.items()}
         batch, length = x.shape[:-2], x.shape[-2]
-        token_mask = sequence_mask("x", given, check_token_mask(data_of(token_mask), x.shape[:-1]))
+        rules = Preconditions(len(batch))
+        by_token = {"token_mask": token_mask, "positions": positions, **whole_sequence}
+        token_mask = check_token_mask(flags_of(token_mask), x.shape[:-1])
+        token_mask = real_tokens(rules, "x", given, token_mask, x.shape[:-1], **by_token)
+        whole_sequence = {name: data_of(value) for name, value in whole_sequence.items()}
         x = without_padding(x, token_mask)
         if cache is None:
             indices = grid_positions((length,), check_ring(whole_sequence["axis_name"], length))
@@ -77,10 +86,12 @@ class WindowedMixin(AttentionMixin):
             head = self._projection_shapes(in_features)["key"]
             decoding.check_cache(cache, self._pattern(), batch, head)
             indices = cache.positions(length, token_mask)[..., None]
-        positions = choose_positions(positions, indices, x.shape[:-1], self.qk_transform)
+        positions = choose_positions(
+            rules, "positions", positions, indices, token_mask, x.shape[:-1], self.qk_transform
+        )
 
         qkv = self._project(parameters, x, positions, token_mask)
-        options = self._options(parameters, context, context_mask, batch, in_features, qkv[0].dtype)
+        options = self._options(parameters, context, rules, x, qkv[0].dtype)
         options["token_mask"] = token_mask
         if cache is None:
             if self.global_projections and whole_sequence["global_mask"] is not None:
@@ -90,8 +101,10 @@ class WindowedMixin(AttentionMixin):
             options |= {"dilation": self.dilation, "is_causal": self.is_causal, **whole_sequence}
             out = windowed_attention(*qkv, self.window, **options)
         else:
-            out, cache = decoding.decode(cache, *qkv, self._pattern(), **options)
-        return like(given, without_padding(parameters.projections["out"](out), token_mask)), cache
+            out, cache = decoding.decode(cache, *qkv, self._pattern(), rules, **options)
+        out = without_padding(parameters.projections["out"](out), token_mask)
+        out = rules.guard(out, is_portable=self.backend == "xla", joins_graphs=cache is not None)
+        return like(given, out), cache
 
 
 def _refuse_when_decoding(arguments: dict[str, Any]) -> None:
@@ -123,7 +136,7 @@ class WindowedAttention(WindowedMixin, NnxAttention):
         decode: Each call continues the sequences in the cache that `init_cache` makes.
         use_relative_bias: Adds the parameter `relative_bias`, which starts at zero.
         qk_transform: A function or Module from `(query, key, positions)` to `(query, key)`, such as
-            a rotary embedding or a norm. It does not see `context`.
+            a rotary embedding or a norm.
         axis_name: As in the operation. The call's own takes precedence.
 
     Example:
@@ -236,6 +249,7 @@ class WindowedAttention(WindowedMixin, NnxAttention):
         positions: Int[ArrayLike, "..."] | None = None,
         context: Float[ArrayLike, "*batch m in_features"] | MaskedBatch | None = None,
         context_mask: Bool[ArrayLike, "*batch m"] | None = None,
+        context_positions: Int[ArrayLike, "..."] | None = None,
         axis_name: Hashable = None,
         decode: bool | None = None,
         deterministic: bool | None = None,
@@ -243,9 +257,10 @@ class WindowedAttention(WindowedMixin, NnxAttention):
     ) -> Any:
         """Gives an array or a `MaskedBatch` like `x`, with zeros for padding.
 
-        Every query also sees `context`, through `key` and `value`. `positions` replaces the tokens'
-        indices for `qk_transform`. When decoding, `x` continues each example by any number of
-        tokens, and the cache advances by the real ones.
+        Every query also sees `context`, through `key`, `value` and `qk_transform`. For that,
+        `positions` replaces the tokens' indices, and `context_positions` the context's zeros. When
+        decoding, `x` continues each example by any number of tokens, and the cache advances by the
+        real ones.
         """
         variables = [getattr(self, name) for name in Cache._fields]
         cache = None
@@ -260,8 +275,7 @@ class WindowedAttention(WindowedMixin, NnxAttention):
             x,
             token_mask=token_mask,
             positions=positions,
-            context=context,
-            context_mask=context_mask,
+            context=Context(context, context_mask, context_positions),
             segment_ids=segment_ids,
             global_mask=global_mask,
             axis_name=self._axis_name(axis_name),

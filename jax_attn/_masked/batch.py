@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -13,6 +14,8 @@ from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32, Shaped
 
+from jax_attn._backends.preconditions import Preconditions
+from jax_attn._backends.sharding import stack
 from jax_attn._ops import checks
 from jax_attn._ops.checks import Shape
 
@@ -51,18 +54,28 @@ def check_examples(examples: Any, ragged_axes: Any) -> tuple[list[Any], tuple[in
     return arrays, axes
 
 
-def common_dtype(arrays: Sequence[Any]) -> np.dtype:
+def common_dtype(arrays: Sequence[Any], name: str = "example {}") -> np.dtype:
     """An empty list counts as float64 in NumPy, and should not turn token ids into floats."""
-    dtypes = {x.dtype for x in [x for x in arrays if x.size] or arrays}
-    dtype = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, dtypes))
+    dtypes = {
+        jax.dtypes.canonicalize_dtype(x.dtype) for x in [x for x in arrays if x.size] or arrays
+    }
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(*dtypes)
     for i, x in enumerate(arrays):
-        is_cut = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and dtype.kind in "iu"
-        if is_cut and np.any(x.astype(dtype) != x):
+        may_be_cut = (
+            not isinstance(x, jax.core.Tracer) and x.dtype.kind in "iu" and x.dtype != dtype
+        )
+        if may_be_cut and np.any(np.asarray(x).astype(dtype) != np.asarray(x)):
             raise ValueError(
-                f"example {i} holds integers that {dtype} cannot. Renumber them, or turn on "
+                f"{name.format(i)} holds integers that {dtype} cannot. Renumber them, or turn on "
                 "jax_enable_x64."
             )
     return dtype
+
+
+def is_numpy(*arrays: Any) -> bool:
+    """Such data stays in NumPy, since a data loader's forked worker would hang in JAX."""
+    return not any(isinstance(x, Array) for x in arrays)
 
 
 def _padded_lengths(sizes: np.ndarray, axes: Shape, pad_to: Any, multiple: Any) -> list[int]:
@@ -104,19 +117,22 @@ class MaskedBatch:
     def __init__(
         self, data: ArrayLike, sizes: ArrayLike, ragged_axes: int | Sequence[int] = (0,)
     ) -> None:
-        """With one ragged axis, `sizes` may be `[batch]`. Traced ones are clamped to the data."""
-        array, counts = jnp.asarray(checks.as_array("data", data)), checks.integers("sizes", sizes)
+        """With one ragged axis, `sizes` may be `[batch]`. NumPy data stays in NumPy."""
+        array, counts = checks.as_array("data", data), checks.integers("sizes", sizes)
+        if is_numpy(array):
+            array = array.astype(common_dtype([array], "data"), copy=False)
         axes = _check_axes(ragged_axes, max(array.ndim - 1, 0))
         counts = counts[:, None] if counts.ndim == 1 and len(axes) == 1 else counts
         checks.shaped("sizes", counts, (array.shape[0], len(axes)), "[batch, len(ragged_axes)]")
-        padded = np.array([[array.shape[1 + axis] for axis in axes]], np.int32)
-        if isinstance(counts, jax.core.Tracer):
-            counts = checks.positions("sizes", counts).clip(0, padded)
-        elif np.any((np.asarray(counts) < 0) | (np.asarray(counts) > padded)):
-            raise ValueError(
-                f"sizes must be from 0 to the padded {padded[0].tolist()}, got {counts.tolist()}."
-            )
-        self._set(array, jnp.asarray(counts, jnp.int32), axes)
+
+        rules, clamped = Preconditions(batch_rank=1), []
+        limits = [array.shape[1 + axis] for axis in axes]
+        rule = f"sizes must be from 0 to the padded {limits}, got {{}}."
+        for column, padded in zip(checks.widened(counts).T, limits, strict=True):
+            rules.require((column >= 0) & (column <= padded), rule, column)
+            clamped.append(column.clip(0, padded).astype(np.int32))
+        counts = np.stack(clamped, 1) if is_numpy(array, counts) else stack(clamped, 1)
+        self._set(*rules.guard((array, counts), values=array, is_portable=True), axes)
 
     def _set(self, data: Any, sizes: Any, ragged_axes: tuple[int, ...]) -> None:
         vars(self).update(data=data, sizes=sizes, ragged_axes=ragged_axes)
@@ -144,6 +160,8 @@ class MaskedBatch:
     ) -> Self:
         """Pads sequences, images or videos with zeros. Nothing is ever cut off.
 
+        Lists and NumPy arrays give a batch of NumPy arrays, so a data loader's workers can call it.
+
         Args:
             examples: Arrays that differ along `ragged_axes` alone.
             ragged_axes: Such as `(0,)` for sequences and `(0, 1)` for images.
@@ -164,7 +182,8 @@ class MaskedBatch:
             xp.pad(xp.asarray(x, dtype), [(0, n - m) for n, m in zip(shape, x.shape, strict=True)])
             for x in arrays
         ]
-        return cls(xp.stack(rows), sizes, axes)
+        data = xp.stack(rows)
+        return cls(data if is_numpy(*arrays) else jnp.asarray(data), sizes, axes)
 
     def __len__(self) -> int:
         return len(self.data)
@@ -173,9 +192,10 @@ class MaskedBatch:
     def mask(self) -> Bool[Array, "batch *ragged"]:
         """True within each example. It has the batch axis and the ragged ones."""
         shape = (self.data.shape[0], *(self.data.shape[1 + axis] for axis in self.ragged_axes))
+        xp: Any = np if is_numpy(self.data, self.sizes) else jnp
         inside = (
-            jax.lax.broadcasted_iota(jnp.int32, shape, 1 + i)
-            < jnp.expand_dims(self.sizes[:, i], range(1, len(shape)))
+            xp.indices(shape, np.int32, sparse=True)[1 + i]
+            < xp.expand_dims(self.sizes[:, i], tuple(range(1, len(shape))))
             for i in range(len(self.ragged_axes))
         )
         return functools.reduce(operator.and_, inside)
@@ -195,4 +215,12 @@ class MaskedBatch:
         for i, sizes in enumerate(np.asarray(self.sizes).tolist()):
             ends = dict(zip(self.ragged_axes, sizes, strict=True))
             examples.append(data[i, *(slice(ends.get(axis)) for axis in range(data.ndim - 1))])
-        return jax.device_put(examples)
+        return examples if is_numpy(self.data) else jax.device_put(examples)
+
+
+jax.export.register_pytree_node_serialization(
+    MaskedBatch,
+    serialized_name="jax_attn.MaskedBatch",
+    serialize_auxdata=lambda axes: json.dumps(axes).encode(),
+    deserialize_auxdata=lambda text: tuple(json.loads(text)),
+)

@@ -25,6 +25,9 @@ Rule = Callable[..., Any]
 
 _RULES: dict[str, Rule] = {}
 
+# The primitives that need their rule, whatever their shapes, in code that an example may not run.
+FRAGILE: set[str] = set()
+
 
 def rule(*primitives: str) -> Callable[[Rule], Rule]:
     """Registers `function(op, *operands)`. By name, since JAX exports only some primitives."""
@@ -114,25 +117,22 @@ def _unknown(op: Op, *operands: Any) -> NoReturn:
     raise ValueError(f"batched cannot run {op.name}, which uses the size of a ragged axis.")
 
 
-def _watch_axes(op: Op) -> None:
-    """What is cut from an empty example may stay empty, but cannot grow again."""
-    old = {str(dim): dim for shape in op.shapes for dim in shape if is_ragged(dim)}
-    for dim in (d for shape in op.out_shapes for d in shape if is_ragged(d) and str(d) not in old):
-        for name in old.keys() & op.sizes.fragile.keys():
-            op.sizes.require_sound(old[name], op.name, unless_empty=dim)
-        if op.sizes.largest(-dim) > 0:
-            op.sizes.fragile[str(dim)] = dim
+def _require_lengths(op: Op) -> None:
+    for dim in (dim for shape in op.out_shapes for dim in shape if is_ragged(dim)):
+        op.sizes.scope.require(f"({dim}) >= 0", f"{op.name} needs {dim} to be at least 0")
 
 
 def _apply(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
     is_call = any(True for _ in jaxprs_in_params(op.params))
     # In a `shard_map`, everything varies as the sizes do. Calls were traced otherwise.
     is_stale = op.sizes.varying and op.name in _RULES and (is_call or op.name == "pvary")
-    if not _is_ragged(op) and not is_stale:
+    may_not_run = (
+        op.sizes.is_live is not None and op.name in _RULES and (is_call or op.name in FRAGILE)
+    )
+    if not _is_ragged(op) and not is_stale and not may_not_run:
         results = op.bind(*operands)
     else:
-        if not is_call:
-            _watch_axes(op)
+        _require_lengths(op)
         results = _RULES.get(op.name, _unknown)(op, *map(jnp.asarray, operands))
     return results if op.equation.primitive.multiple_results else [results]
 

@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import InconclusiveDimensionOperation
 
 from jax_attn._backends.sharding import use_explicit_mesh
 from jax_attn._masked.batch import MaskedBatch
 from jax_attn._masked.modules import Modules, is_module, refusing_linen_state
 from jax_attn._masked.program import Program
-from jax_attn._masked.symbols import Batch, example_types, sharings
+from jax_attn._masked.symbols import Batch, trace_with_fewest_assumptions
 
 # How many functions deep to look for a module that is closed over and changed.
 _CLOSURE_DEPTH = 3
@@ -33,7 +32,7 @@ def batched(
 
     Args:
         function: Sees a symbolic size on each ragged axis. It may compute with that size, but not
-            branch or loop on it in Python.
+            branch or loop on it in Python: an example that would take another branch raises.
         in_axes: 0 or None, for all positional arguments or for each. With 0, as for keywords, each
             `MaskedBatch` or array in the argument holds one entry for each example. With None,
             all examples share it. NNX modules, and whatever is not an array, are always shared.
@@ -112,33 +111,24 @@ class _Call:
         return function(*args, **kwargs)
 
     def trace(self, modules: Modules) -> tuple[Program, Any]:
-        """Also gives the results' structure.
-
-        Under `jit` nothing tells whether two axes have the same sizes. They are taken to only
-        if the function cannot be traced otherwise, and the program then checks it.
-        """
+        """Also gives the results' structure."""
 
         def run(example: Sequence[Array], counts: Sequence[Array]) -> tuple[Any, Any]:
             return modules.call(functools.partial(self._on_example, example), counts)
 
-        errors = []
-        for sharing in sharings(self.batches):
-            types, scope = example_types(self.batches, sharing)
-            try:
-                with use_explicit_mesh(self.batches), refusing_linen_state():
-                    jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(types, modules.counts)
-            except (TypeError, ValueError, IndexError, InconclusiveDimensionOperation) as error:
-                errors.append(error)
-            else:
-                program = Program(jaxpr, sharing, scope, advances_counts=shapes[1] is not None)
-                return program, jax.tree.structure(shapes[0])
-        # With the most sizes shared, what is left is the function's own fault.
-        errors[-1].add_note(
-            "jax_attn.batched traced this with symbolic sizes: batch0_axis1 is the size along "
-            "ragged axis 1 of the first batched array. Python cannot branch or loop on such a "
-            "size. Use lax.cond, lax.scan or jnp.where, and jnp.asarray(size) as a number or index."
-        )
-        raise errors[-1]
+        def on_types(types: Sequence[Any]) -> tuple[Any, Any]:
+            with use_explicit_mesh(self.batches), refusing_linen_state():
+                return jax.make_jaxpr(run, return_shape=True)(types, modules.counts)
+
+        assumptions, scope, (jaxpr, shapes) = trace_with_fewest_assumptions(on_types, self.batches)
+        leaders = assumptions.leaders()
+        ties = [
+            (first, axis)
+            for axis, first in leaders.items()
+            if not axis.is_same(first, self.batches)
+        ]
+        program = Program(jaxpr, leaders, ties, scope, shapes[1] is not None)
+        return program, jax.tree.structure(shapes[0])
 
 
 def _check_lengths(batches: dict[str, Any]) -> None:

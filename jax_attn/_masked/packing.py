@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32, Shaped
 
-from jax_attn._masked.batch import MaskedBatch, check_examples, common_dtype
+from jax_attn._masked.batch import MaskedBatch, check_examples, common_dtype, is_numpy
 from jax_attn._ops import checks
 
 
@@ -22,6 +22,9 @@ class Packed(NamedTuple):
     reset: Bool[Array, "rows length"]  # true at each sequence's first token
     positions: Int32[Array, "rows length"]  # within the sequence
     num_sequences: Int32[Array, ""]  # an array, so that a new number does not recompile
+
+
+jax.export.register_namedtuple_serialization(Packed, serialized_name="jax_attn.Packed")
 
 
 def _first_fit(lengths: Sequence[int], capacity: int) -> tuple[list[int], int]:
@@ -42,6 +45,8 @@ def pack(
     rows: int | None = None,
 ) -> Packed:
     """Lays sequences end to end in rows. None is split between rows, or cut off.
+
+    Lists and NumPy arrays give NumPy arrays, so a data loader's workers can call it.
 
     Args:
         sequences: Arrays that differ along their first axis alone.
@@ -75,7 +80,8 @@ def pack(
     firsts = np.cumsum([0, *lengths])  # the last is that of the zeros, which the id -1 picks
     fields = tokens[firsts[ids] + positions], real, ids, real & (positions == 0), positions
     in_rows = (x.reshape(rows, length, *x.shape[1:]) for x in fields)
-    return Packed._make(map(jax.device_put, [*in_rows, np.int32(len(arrays))]))
+    packed = Packed._make([*in_rows, np.array(len(arrays), np.int32)])
+    return packed if is_numpy(*arrays) else jax.tree.map(jax.device_put, packed)
 
 
 def unpack(packed: Packed, data: ArrayLike | None = None) -> list[Array]:
@@ -95,10 +101,9 @@ def unpack(packed: Packed, data: ArrayLike | None = None) -> list[Array]:
     array = checks.as_array("data", packed.data if data is None else data)
     if array.shape[:2] != ids.shape:
         raise ValueError(f"data must start with [rows, length] = {ids.shape}, got {array.shape}.")
-    array = array if isinstance(array, jax.core.Tracer) else np.asarray(array)
-    tokens = array.reshape(ids.size, *array.shape[2:])
+    tokens = array if isinstance(array, jax.core.Tracer) else np.asarray(array)
+    tokens = tokens.reshape(ids.size, *array.shape[2:])
     found, starts, sizes = np.unique(ids, return_index=True, return_counts=True)
     spans = {i: slice(a, a + n) for i, a, n in zip(found.tolist(), starts, sizes, strict=True)}
-    return jax.device_put(
-        [tokens[spans.get(i, slice(0))] for i in range(int(packed.num_sequences))]
-    )
+    sequences = [tokens[spans.get(i, slice(0))] for i in range(int(packed.num_sequences))]
+    return sequences if is_numpy(array) else jax.device_put(sequences)

@@ -1,9 +1,7 @@
 """A function of one example, traced with symbolic sizes and run on a padded batch."""
 
 import collections
-import functools
 import hashlib
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,62 +9,75 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import jaxprs_in_params
 
 import jax_attn._masked.rules  # noqa: F401
 from jax_attn._backends import sharding
+from jax_attn._backends.preconditions import Preconditions
 from jax_attn._masked.batch import MaskedBatch
 from jax_attn._masked.interpreter import evaluate
-from jax_attn._masked.sizes import Sizes, ragged_axes
-from jax_attn._masked.symbols import Batch, Sharing
+from jax_attn._masked.scope import Condition, Scope
+from jax_attn._masked.sizes import Check, Sizes, describe, ragged_axes
+from jax_attn._masked.symbols import Batch, Ragged
 
 
-def _unmistakable(dtype: Any) -> Any:
-    if jnp.issubdtype(dtype, jnp.integer):
-        return jnp.iinfo(dtype).min or jnp.iinfo(dtype).max
-    return jnp.nan if jnp.issubdtype(dtype, jnp.inexact) else False
+def _calls_kernels(jaxpr: Any) -> bool:
+    return any(
+        getattr(equation.params.get("request"), "backend", "xla") != "xla"
+        or any(map(_calls_kernels, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
 
 
 class Program(NamedTuple):
     """`jaxpr` maps an example's arrays and some counts to its results and, maybe, new counts."""
 
     jaxpr: Any
-    sharing: Sharing
-    scope: Any  # of the symbols
+    leaders: dict[Ragged, Ragged]  # whose symbol each axis has
+    ties: list[tuple[Ragged, Ragged]]  # whose sizes must be compared
+    scope: Scope
     advances_counts: bool
 
-    def _sizes(self, example: Sequence[Any]) -> tuple[Sizes, dict[str, Array]]:
-        """Also gives whether the axes that share a symbol do have the same size."""
-        leaders = sorted(set(self.sharing.values()))
-        symbols = {axis.name: axis.size(example) for axis in leaders}
-        padded = tuple((axis.name, axis.padded) for axis in leaders)
-        agree = {
-            f"{leader.name} and {axis.name} must be equal": axis.size(example)
-            == symbols[leader.name]
-            for axis, leader in self.sharing.items()
-            if axis != leader
-        }
-        return Sizes(symbols, padded, self.scope, sharding.varying_axes(example), {}, {}), agree
-
     def _run_example(self, consts: Any, example: Sequence[Any], counts: Any) -> tuple[Any, Any]:
-        sizes, checks = self._sizes(example)
+        symbols = {axis.name: axis.size(example) for axis in sorted({*self.leaders.values()})}
+        sizes = Sizes(symbols, self.scope, sharding.varying_axes(example))
         operands = [
             sizes.fill(sizes.fit(x.data, t.shape), t.shape) if isinstance(x, MaskedBatch) else x
             for x, t in zip([*example, *counts], self.jaxpr.in_avals, strict=True)
         ]
         outputs = evaluate(self.jaxpr, sizes, operands, consts)
-        checks |= {message: holds(sizes) for message, holds in list(sizes.requirements.items())}
-        is_sound = functools.reduce(operator.and_, checks.values(), True)
 
         def finish(x: Any, shape: Sequence[Any]) -> Batch:
             x, axes = jnp.asarray(x), ragged_axes(shape)
-            if not jnp.issubdtype(x.dtype, jax.dtypes.extended):
-                x = jnp.where(is_sound, x, np.asarray(_unmistakable(x.dtype), x.dtype))
             if not axes:
                 return x
             own = sharding.stack([sizes.true(shape[axis]) for axis in axes], 0).astype(jnp.int32)
             return MaskedBatch.tree_unflatten(tuple(axes), (sizes.fill(x, shape), own))
 
-        return list(map(finish, outputs, [aval.shape for aval in self.jaxpr.out_avals])), checks
+        results = list(map(finish, outputs, [aval.shape for aval in self.jaxpr.out_avals]))
+        checks = sizes.checks()
+        for leader, axis in self.ties:
+            own = {each.name: each.size(example) for each in (leader, axis)}
+            checks[axis.name] = Check(own[leader.name] == own[axis.name], own)
+        return results, checks
+
+    def _guard(self, results: Any, checks: dict[str, Check]) -> Any:
+        """Raises for an example that breaks a condition: at once, or when the program runs."""
+        conditions = {
+            axis.name: Condition(f"{leader.name} and {axis.name} must be equal")
+            for leader, axis in self.ties
+        }
+        rules = Preconditions(batch_rank=1)
+        conditions |= {name: each for name, each in self.scope.conditions.items() if name in checks}
+        for name, condition in conditions.items():
+            check = checks[name]
+            xp: Any = jnp if isinstance(check.holds, jax.core.Tracer) else np
+            index = xp.cumsum(xp.ones_like(check.holds, np.int32), dtype=np.int32) - 1
+            message = describe(*condition, "example {}", check)
+            rules.require(check.holds, message, index, *check.sizes.values())
+        self.scope.checked.update(checks)
+        values = [x.data if isinstance(x, MaskedBatch) else x for x in results]
+        return rules.guard(results, values=values, is_portable=not _calls_kernels(self.jaxpr))
 
     def _run(self, consts: Any, batches: Sequence[Batch], counts: Sequence[Array]) -> Any:
         if not self.advances_counts:
@@ -88,12 +99,7 @@ class Program(NamedTuple):
                 return self._run(consts, sharding.split_alike(batches), counts)
 
         results, checks, ends = _compile_once(run, self.jaxpr.consts, batches, counts)
-        for message, holds in checks.items():
-            if not isinstance(holds, jax.core.Tracer) and not np.asarray(holds).all():
-                index = int(np.argmin(np.asarray(holds)))
-                sizes = {axis.name: int(axis.size(batches)[index]) for axis in self.sharing}
-                raise ValueError(f"batched: {message}, but example {index} has {sizes}.")
-        return results, ends
+        return self._guard(results, checks), ends
 
 
 _compiled: collections.OrderedDict[Any, Any] = collections.OrderedDict()

@@ -2,21 +2,26 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import CodeType
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from jax_attn._backends.preconditions import MOST_VALUES, Preconditions
 from jax_attn._backends.sharding import on_current_mesh
+from jax_attn._masked import formulas
+from jax_attn._masked.scope import Scope
 
 Dim = Any  # an int, or an expression in symbols such as `floordiv(n + 1, 2)`
+Tree = TypeVar("Tree")
 
 # A value within the domain of nearly every function.
 HARMLESS = 0.5
+
+# Among the symbols, within the body of a scan: false if the scan has no steps in this example.
+_LIVE = "is_live"
 
 is_ragged = jax.export.is_symbolic_dim
 
@@ -26,81 +31,85 @@ def ragged_axes(shape: Sequence[Dim], among: Iterable[int] | None = None) -> lis
     return [int(axis) for axis in axes if is_ragged(shape[axis])]
 
 
-@functools.lru_cache(maxsize=4096)
-def _formula(text: str) -> CodeType:
-    """An expression's text is the only view of it that JAX offers."""
-    return compile(text.replace("^", "**"), "<symbolic size>", "eval")
+class Check(NamedTuple):
+    """A condition, in one example or in each."""
+
+    holds: Array
+    sizes: dict[str, Array]  # those that the message shows
 
 
-def _evaluate(text: str, symbols: Mapping[str, Any], xp: Any) -> Any:
-    functions = {"floordiv": xp.floor_divide, "mod": xp.mod, "max": xp.maximum, "min": xp.minimum}
-    return eval(_formula(text), {"__builtins__": {}, **functions}, dict(symbols))
-
-
-@functools.lru_cache(maxsize=4096)
-def _largest(text: str, padded: tuple[tuple[str, int], ...]) -> int:
-    """Some expressions, such as a padding's, do not grow with the sizes. So all are tried.
-
-    With several symbols, only the sizes near either end are. `Sizes` checks that each fits.
-    """
-    used = {name: size for name, size in padded if name in _formula(text).co_names}
-    most = round(2 ** (20 / len(used)))
-    ranges = [
-        np.arange(size + 1) if size < most else np.r_[: most // 2, size - most // 2 : size + 1]
-        for size in used.values()
-    ]
-    with np.errstate(divide="ignore"):  # by the size of an empty example
-        return int(np.max(_evaluate(text, dict(zip(used, np.ix_(*ranges), strict=True)), np)))
+def describe(rule: str, remedy: str, example: str, check: Check) -> str:
+    sizes = ", ".join(f"{name} = {{}}" for name in check.sizes)
+    return f"batched: {rule}, but {example} has {sizes}. {remedy}".rstrip()
 
 
 class Sizes(NamedTuple):
     """For one example."""
 
     symbols: Mapping[str, Array]  # true sizes
-    padded: tuple[tuple[str, int], ...]
-    scope: Any  # of the symbols
+    scope: Scope
     varying: frozenset[Any]  # the axes of a `shard_map` that split the batch
-    # These grow as rules run: what the trace took for granted and an example may break, by
-    # message, and the axes whose formulas can go below 0.
-    requirements: dict[str, Callable[["Sizes"], Any]]
-    fragile: dict[str, Dim]
 
     def with_symbols(self, symbols: Mapping[str, Array]) -> Self:
         return self._replace(symbols=symbols)
 
+    @property
+    def is_live(self) -> Array | None:
+        """None outside code that an example may not run at all."""
+        return self.symbols.get(_LIVE)
+
+    def live_where(self, runs: Array) -> Self:
+        is_live = runs if self.is_live is None else runs & self.is_live
+        return self.with_symbols({**self.symbols, _LIVE: is_live})
+
+    def _compute(self, formula: str) -> Array:
+        symbols = jax.tree.map(on_current_mesh, self.symbols)
+        return formulas.compute(formula, symbols, self.scope.padded)
+
     def value(self, dim: Dim) -> Any:
         if not is_ragged(dim):
             return int(dim)
-        return _evaluate(str(dim), jax.tree.map(on_current_mesh, self.symbols), jnp)
+        if formulas.may_overflow(str(dim), self.scope.padded):
+            fits = f"max({dim}, -({dim})) <= {formulas.INT32_MAX}"
+            self.scope.require(fits, f"{dim} must fit int32", formulas.USE_FLOATS)
+        return self._compute(str(dim))
 
     def true(self, dim: Dim) -> Any:
-        """JAX assumes that no example is empty, so for one that is, `x[1:]` has a length of -1."""
+        """The length of an axis, which is safe to index with even if a condition is broken."""
         return jnp.maximum(self.value(dim), 0) if is_ragged(dim) else int(dim)
 
     def largest(self, dim: Dim) -> int:
-        return _largest(str(dim), self.padded) if is_ragged(dim) else int(dim)
+        return formulas.largest(str(dim), self.scope.padded) if is_ragged(dim) else int(dim)
 
     def extent(self, dim: Dim) -> int:
         """The length of a padded axis."""
         if not is_ragged(dim):
             return int(dim)
         extent = max(self.largest(dim), 1)
-        self.require(lambda sizes: sizes.value(dim) <= extent, f"{dim} must be at most {extent}")
+        self.scope.require(f"({dim}) <= {extent}", f"{dim} must be at most {extent}")
         return extent
 
     def shape(self, dims: Iterable[Dim]) -> tuple[int, ...]:
         return tuple(map(self.extent, dims))
 
-    def require(self, holds: Callable[["Sizes"], Any], message: str) -> None:
-        """`holds` is asked later, outside whatever loop or branch is being traced now."""
-        self.requirements.setdefault(message, holds)
+    def checks(self) -> dict[str, Check]:
+        """Of the conditions that the program does not check yet."""
+        return {
+            condition: Check(
+                self._compute(condition),
+                {n: self.symbols[n] for n in self.scope.symbols_in(condition)[: MOST_VALUES - 1]},
+            )
+            for condition in self.scope.conditions
+            if condition not in self.scope.checked
+        }
 
-    def require_sound(self, source: Dim, user: str, unless_empty: Dim = 1) -> None:
-        """Once an axis's formula is below 0, whatever JAX derived from it is wrong."""
-        self.require(
-            lambda sizes: (sizes.value(source) >= 0) | (sizes.value(unless_empty) <= 0),
-            f"{user} needs {source} to be at least 0",
-        )
+    def guard(self, results: Tree) -> Tree:
+        """For a derivative's rule, which is traced after the program has made its own checks."""
+        rules = Preconditions(batch_rank=0)
+        for condition, check in self.checks().items():
+            message = describe(*self.scope.conditions[condition], "an example", check)
+            rules.require(check.holds, message, *check.sizes.values())
+        return rules.guard(results, is_portable=True)
 
     def mask(self, dims: Sequence[Dim], axes: Iterable[int] | None = None) -> Array:
         """True for what is real along `axes`, or along all. Its other axes have length 1."""

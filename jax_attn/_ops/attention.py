@@ -28,6 +28,9 @@ from jax_attn._ops.checks import Shape
 
 STATIC = {"static": True}
 
+# Scores are multiplied and divided by some options, and must stay within float32.
+_MOST_EXTREME = 1e30
+
 _TOKEN_MASK_REMEDY = (
     "Pass `token_mask=mask != 0` for 0/1 flags, or `mask == 0` for an additive mask. For "
     "Longformer's 0/1/2, also pass `global_mask=mask == 2` to windowed_attention."
@@ -125,12 +128,14 @@ def _check_additional(
 def check_scoring(scale: Any, softcap: Any, dropout_rate: Any, head_dim: int) -> Scoring:
     remedy = "For a learned scale, multiply query by it and pass scale=1."
     scale = head_dim**-0.5 if scale is None else checks.number("scale", scale, remedy)
+    if abs(scale) > _MOST_EXTREME:
+        raise ValueError(f"scale must be at most {_MOST_EXTREME:g} in size, got {scale}.")
     if softcap is not None:
         softcap = checks.number("softcap", softcap)
-        if softcap < np.finfo(np.float32).tiny:
+        if not 1 / _MOST_EXTREME <= softcap <= _MOST_EXTREME:
             raise ValueError(
-                f"softcap must be positive, or None for no cap; got {softcap}, which is not "
-                "above 0 in float32."
+                f"softcap must be positive, or None for no cap. Its range is {1 / _MOST_EXTREME:g} "
+                f"to {_MOST_EXTREME:g}; got {softcap}."
             )
     dropout_rate = checks.number("dropout_rate", dropout_rate)
     if not 0 <= dropout_rate < 1:

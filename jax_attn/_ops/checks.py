@@ -152,6 +152,13 @@ def integers(name: str, value: object) -> Any:
     return array
 
 
+def widened(array: Any) -> Any:
+    """Integers that compare rightly with any int32: in NumPy, unless they are traced."""
+    if not isinstance(array, jax.core.Tracer):
+        return np.asarray(array).astype(np.promote_types(array.dtype, np.uint32))
+    return array.astype(np.int32) if array.dtype.itemsize < 4 else array
+
+
 def positions(name: str, value: object) -> Array:
     """As int32. Values beyond every grid stay beyond it, where a cast would wrap them around."""
     array = integers(name, value)

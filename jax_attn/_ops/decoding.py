@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,10 +12,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
 from jax_attn._backends.operands import NO_HEADS, UNBOUNDED, Frame
+from jax_attn._backends.preconditions import Preconditions
 from jax_attn._backends.sharding import Split
 from jax_attn._ops.attention import Attention, check_attention, run_local_attention
 from jax_attn._ops.checks import Shape
 from jax_attn._ops.windowed import OPERATION, WindowPattern
+
+# A cache beyond both of these is a mistake, unless the caller expects sequences that fill it.
+_MANY_SLOTS, _MANY_BYTES = 2**17, 2**31
 
 
 class Cache(NamedTuple):
@@ -27,8 +32,14 @@ class Cache(NamedTuple):
     def positions(self, length: int, token_mask: Array | None) -> Int32[Array, "*batch length"]:
         """Of the next tokens. Padding takes that of the real token after it."""
         if token_mask is None:
-            return self.cache_index[..., None] + jnp.arange(length, dtype=jnp.int32)
-        return self.cache_index[..., None] + token_mask.cumsum(-1, jnp.int32) - token_mask
+            return _count_from(self.cache_index, length)
+        counts = token_mask.astype(jnp.int32)
+        return self.cache_index[..., None] + counts.cumsum(-1, jnp.int32) - counts
+
+
+def _count_from(start: Array, length: int) -> Array:
+    steps = jax.lax.broadcasted_iota(jnp.int32, (*[1] * start.ndim, length), start.ndim)
+    return start[..., None] + steps
 
 
 def _slots(pattern: WindowPattern) -> int | None:
@@ -47,7 +58,17 @@ def empty_cache(pattern: WindowPattern, tokens: Shape, head: Shape, dtype: DType
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"a cache's dtype must be a floating type, got {jnp.dtype(dtype)}.")
     *batch, length = tokens
-    shape = (*batch, _slots(pattern) or max(length, 1), *head)
+    slots = _slots(pattern) or max(length, 1)
+    shape = (*batch, slots, *head)
+    if (
+        slots > max(length, _MANY_SLOTS)
+        and (size := 2 * math.prod(shape) * jnp.dtype(dtype).itemsize) > _MANY_BYTES
+    ):
+        raise ValueError(
+            f"this window needs a cache of {slots:,} slots, or {size / 1e9:.1f} GB, for sequences "
+            f"of {length:,} tokens. Use window=None, whose cache holds just that length, or ask for "
+            f"a length of {slots:,} to get it anyway."
+        )
     return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros(batch, jnp.int32))
 
 
@@ -67,24 +88,27 @@ def decode(
     key: Any,
     value: Any,
     pattern: WindowPattern,
+    rules: Preconditions,
     backend: str | None,
     **common: Any,
 ) -> tuple[Array, Cache]:
-    """Appends each example's real tokens to a checked cache, and gives their attention."""
+    """Appends each example's real tokens to a checked cache, and gives their attention.
+
+    The caller guards its results with `rules`.
+    """
     call = check_attention(query, key, value, 1, **common)
     out, advanced = _decode(cache, call, pattern, backend)
-    if _slots(pattern) is not None:
-        return out, advanced
-
-    slots = cache.cached_key.shape[-3]
-    if not isinstance(out, jax.core.Tracer) and (advanced.cache_index > slots).any():
-        raise ValueError(
-            f"the cache of a window without a bound is full at {slots} tokens, and this call "
-            f"makes {advanced.cache_index.max()}. Initialise the cache for a greater length."
+    if _slots(pattern) is None:
+        most = cache.cached_key.shape[-3]
+        rule = (
+            f"the cache of a window without a bound is full at {most} tokens, and this call makes "
+            "{}. Initialise the cache for a greater length."
         )
-    # Under jit nothing can be raised, and a token that has lost its start must not look right.
-    fits = cache.positions(call.queries[0], call.token_mask) < slots
-    return jnp.where(fits[..., None, None], out, jnp.nan), advanced
+    else:
+        most = UNBOUNDED - 1
+        rule = f"a decoded sequence may have {most} tokens, and this call makes {{}}."
+    rules.require(advanced.cache_index <= most, rule, advanced.cache_index)
+    return out, advanced
 
 
 def _by_example(function: Callable[..., Array], vectors: list[Array], *indices: Array) -> Array:
@@ -173,5 +197,5 @@ def _decode_in_order(
     ]
     # Slots that were never filled lie before the grid's start, and padding lies past its end.
     out = _attend(call, keys, pattern, Frame(start, start - slots, end), backend)
-    newest = counts[..., None] + (jnp.arange(slots, dtype=jnp.int32) - end[..., None]) % slots
+    newest = counts[..., None] + _count_from(-end, slots) % slots
     return out, Cache(_take(keys[0], newest), _take(keys[1], newest), end)

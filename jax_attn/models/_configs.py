@@ -27,6 +27,10 @@ def _activation(name: str, value: object) -> object:
     return value
 
 
+def _optional_rate(name: str, value: object) -> float | None:
+    return None if value is None else check_rate(name, value)
+
+
 def _counts(name: str, values: Any) -> tuple[int, ...]:
     if not checks.is_sequence(values) or len(values) == 0:
         raise TypeError(f"{name} must have an integer for each stage, got {values!r}.")
@@ -58,6 +62,7 @@ class LongformerConfig:
         dilation: For all layers, or for each. A layer's may in turn have one for each head.
         max_length: The longest input. It is `max_position_embeddings - pad_token_id - 1`.
         num_labels: For sequence classification.
+        classifier_dropout: For its head. None takes `hidden_dropout_prob`.
     """
 
     vocab_size: int = _field(50265)
@@ -76,6 +81,7 @@ class LongformerConfig:
     hidden_act: str = _field("gelu", _activation)
     hidden_dropout_prob: float = _field(0.1, check_rate)
     attention_probs_dropout_prob: float = _field(0.1, check_rate)
+    classifier_dropout: float | None = _field(None, _optional_rate)
     layer_norm_eps: float = _field(1e-5, _magnitude)
     initializer_range: float = _field(0.02, _magnitude)
 

@@ -39,12 +39,12 @@ class Embeddings(nnx.Module):
     def __call__(self, tokens: Tokens) -> Array:
         # As in RoBERTa, positions count on from the pad token's id, and skip pad tokens.
         counts = tokens.ids != self.pad_token_id
-        positions = self.pad_token_id + jnp.cumsum(counts, axis=-1) * counts
+        positions = self.pad_token_id + jnp.where(counts, jnp.cumsum(counts, -1, jnp.int32), 0)
         types = jnp.zeros_like(tokens.ids) if tokens.type_ids is None else tokens.type_ids
         x = _look_up(self.word, tokens.ids) + _look_up(self.position, positions)
+        # The pad token's rows are never trained, as with PyTorch's `padding_idx`.
+        x = jnp.where(counts[..., None], x, jax.lax.stop_gradient(x))
         x += _look_up(self.token_type, types)
-        if tokens.is_faulty is not None:
-            x = jnp.where(tokens.is_faulty[..., None], jnp.nan, x)
         return self.dropout(self.norm(x))
 
 
@@ -72,7 +72,8 @@ class Layer(nnx.Module):
         attended = self.attention(x, token_mask=is_real, global_mask=is_global)
         if is_real is not None:  # transformers zeroes padding ahead of the output's projection
             bias: Any = self.attention.out.bias
-            attended = jnp.where(is_real[..., None], attended, bias[...].astype(attended.dtype))
+            bias = jax.lax.broadcast_to_rank(bias[...].astype(attended.dtype), attended.ndim)
+            attended = jnp.where(is_real[..., None], attended, bias)
         x = self.attention_norm(x + self.dropout(attended))
         return self.mlp_norm(x + self.mlp(x))
 
@@ -91,7 +92,7 @@ class _Model(nnx.Module):
     ) -> None:
         if not isinstance(config, LongformerConfig):
             raise TypeError(f"config must be jax_attn's LongformerConfig, got {type(config)}.")
-        self.config = config
+        self.config, self._is_portable = config, backend == "xla"
         start = normal(config.initializer_range)
         parts = Parts(dtype, param_dtype, backend, rngs, start, config.layer_norm_eps)
         self.embeddings = Embeddings(config, parts)
@@ -106,7 +107,10 @@ class _Model(nnx.Module):
         *,
         token_type_ids: Int[ArrayLike, "*batch length"] | None = None,
     ) -> Any:
-        """Masks hold 0 and 1, or are bool. Any length up to `config.max_length` works."""
+        """Masks hold 0 and 1, or are bool. Any length up to `config.max_length` works.
+
+        An id under a 0 of `attention_mask` is padding, and may be anything.
+        """
         tokens = check_tokens(
             self.config, input_ids, attention_mask, global_attention_mask, token_type_ids
         )
@@ -114,13 +118,14 @@ class _Model(nnx.Module):
         x = self.embeddings(tokens)
         for layer in self.layers:
             x = layer(x, tokens.is_real, is_global)
-        return self._apply_head(x)
+        return self._apply_head(tokens.rules.guard(x, is_portable=self._is_portable), tokens)
 
     @classmethod
     def from_pretrained(cls, name: Name, *, revision: str | None = None, **options: Any) -> Self:
         """Loads a Longformer that transformers saved, with dropout off until `.train()`.
 
-        A head that the checkpoint lacks is newly initialised, with a warning.
+        A head that the checkpoint lacks is newly initialised, with a warning. Another warning
+        names what the model leaves unused, such as another task's head.
 
         Args:
             name: A folder, or an id on the Hugging Face Hub.
@@ -132,15 +137,15 @@ class _Model(nnx.Module):
         saved = _pretrained.read_config(LongformerConfig, checkpoint, configs.longformer_fields)
         model = _pretrained.build(cls, saved, options)
         tensors = names.longformer_tensors(checkpoint.tensors(), model.config.tie_word_embeddings)
-        model._load(tensors, checkpoint.name, saved)
+        model._load(tensors, checkpoint, saved)
         return model
 
     @classmethod
     def from_roberta(
         cls,
         name: Name,
-        max_length: int = 4096,
-        window: int | tuple[int, ...] = 256,
+        max_length: int | None = None,
+        window: int | tuple[int, ...] | None = None,
         *,
         revision: str | None = None,
         **options: Any,
@@ -149,30 +154,33 @@ class _Model(nnx.Module):
 
         Its position embeddings are repeated up to `max_length`, and the global projections start as
         copies of the local ones. On a text within `window`, real tokens get RoBERTa's own results.
+
+        By default `max_length` is 4,096, or the source's own if that is more, and `window` is 256,
+        or half the source's `attention_window` if it has one.
         """
         checkpoint = Checkpoint(name, revision)
         saved = _pretrained.read_config(LongformerConfig, checkpoint, configs.roberta_fields)
-        model = _pretrained.build(
-            cls, saved, {"max_length": max_length, "window": window, **options}
-        )
+        options["max_length"] = max(4096, saved.max_length) if max_length is None else max_length
+        options["window"] = saved.window if window is None else window
+        model = _pretrained.build(cls, saved, options)
         tensors = names.longformer_tensors(checkpoint.tensors(), model.config.tie_word_embeddings)
         tensors = names.lengthened(tensors, saved.pad_token_id + 1, model.config.max_length)
-        model._load(tensors, checkpoint.name, saved)
+        model._load(tensors, checkpoint, saved)
         return model
 
-    def _load(self, tensors: Mapping[str, Any], source: str, saved: LongformerConfig) -> None:
+    def _load(
+        self, tensors: Mapping[str, Any], source: Checkpoint, saved: LongformerConfig
+    ) -> None:
         head = [*self._head_slots()]
         own = weights.shapes_of(head)
-        tensors = {
-            name: tensor
-            for name, tensor in tensors.items()
-            if name in own or not names.LONGFORMER_HEADS.fullmatch(name)
-        }
+        unused = [
+            name for name in tensors if name not in own and names.LONGFORMER_HEADS.fullmatch(name)
+        ]
         has_other_labels = self.config.num_labels != saved.num_labels
         if has_other_labels and not isinstance(self, LongformerForSequenceClassification):
             raise TypeError(f"num_labels means nothing to a {type(self).__name__}.")
         body = [*names.longformer_encoder(self)]
-        _pretrained.load(self, body, head, tensors, source, has_other_labels)
+        _pretrained.load(self, body, head, tensors, source, has_other_labels, unused)
 
     def _add_head(self, parts: Parts) -> None:
         pass
@@ -180,7 +188,7 @@ class _Model(nnx.Module):
     def _default_globals(self, tokens: Tokens) -> Array | None:
         return None
 
-    def _apply_head(self, x: Array) -> Any:
+    def _apply_head(self, x: Array, tokens: Tokens) -> Any:
         return x
 
     def _head_slots(self) -> Iterator[weights.Slot]:
@@ -202,10 +210,12 @@ class LongformerForMaskedLM(_Model):
         self.head_words = nnx.data(None if is_tied else parts.embedding(words, width))
         self.head_bias = nnx.Param(jnp.zeros(words, parts.param_dtype))
 
-    def _apply_head(self, x: Array) -> Array:
+    def _apply_head(self, x: Array, tokens: Tokens) -> Array:
         x = self.head_norm(ACTIVATIONS["gelu"](self.head_hidden(x)))
         logits = (self.embeddings.word if self.head_words is None else self.head_words).attend(x)
-        return logits + self.head_bias[...].astype(logits.dtype)
+        return logits + jax.lax.broadcast_to_rank(
+            self.head_bias[...].astype(logits.dtype), logits.ndim
+        )
 
     def _head_slots(self) -> Iterator[weights.Slot]:
         yield from weights.linear("lm_head.dense", self.head_hidden)
@@ -216,21 +226,25 @@ class LongformerForMaskedLM(_Model):
 
 
 class LongformerForSequenceClassification(_Model):
-    """Gives logits, `[*batch, num_labels]`, from the first token. By default that is global."""
+    """Gives logits, `[*batch, num_labels]`, from the first real token. By default that is global."""
 
     def _add_head(self, parts: Parts) -> None:
-        width = self.config.hidden_size
-        self.head_dropout = parts.dropout(self.config.hidden_dropout_prob)
+        width, rate = self.config.hidden_size, self.config.classifier_dropout
+        self.head_dropout = parts.dropout(self.config.hidden_dropout_prob if rate is None else rate)
         self.head_hidden = parts.linear(width, width)
         self.head_out = parts.linear(width, self.config.num_labels)
 
     def _default_globals(self, tokens: Tokens) -> Array:
-        return jnp.broadcast_to(jnp.arange(tokens.ids.shape[-1]) == 0, tokens.ids.shape)
+        return tokens.first()
 
-    def _apply_head(self, x: Array) -> Array:
+    def _apply_head(self, x: Array, tokens: Tokens) -> Array:
         if x.shape[-2] == 0:
             raise ValueError("input_ids must have a first token to classify, and it is empty.")
-        x = jnp.tanh(self.head_hidden(self.head_dropout(x[..., 0, :])))
+        first = x[..., 0, :]
+        if tokens.is_real is not None:
+            found = jnp.where(tokens.first()[..., None], x, 0).sum(-2)
+            first = jnp.where(tokens.is_real.any(-1, keepdims=True), found, first)
+        x = jnp.tanh(self.head_hidden(self.head_dropout(first)))
         return self.head_out(self.head_dropout(x))
 
     def _head_slots(self) -> Iterator[weights.Slot]:
@@ -249,17 +263,18 @@ class LongformerForQuestionAnswering(_Model):
         self.head_out = parts.linear(self.config.hidden_size, 2)
 
     def _default_globals(self, tokens: Tokens) -> Array:
-        separators = jnp.cumsum(tokens.ids == self.config.sep_token_id, axis=-1)
+        separators = jnp.cumsum(tokens.ids == self.config.sep_token_id, -1, jnp.int32)
         # With one alone, the whole text would be taken for the question.
         rule = (
             f"each example needs a question and a context, and so at least two of sep_token_id="
             f"{self.config.sep_token_id}; one has {{}}. Tokenize them as a pair, or pass "
             "global_attention_mask."
         )
-        tokens.require(separators[..., -1:] >= 2, rule, separators[..., -1:])
+        count = separators.max(-1, initial=0)
+        tokens.rules.require(count >= 2, rule, count)
         return separators == 0
 
-    def _apply_head(self, x: Array) -> tuple[Array, Array]:
+    def _apply_head(self, x: Array, tokens: Tokens) -> tuple[Array, Array]:
         logits = self.head_out(x)
         return logits[..., 0], logits[..., 1]
 

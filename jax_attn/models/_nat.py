@@ -85,7 +85,7 @@ class Block(nnx.Module):
 
     def _branch(self, index: int, x: Array) -> Array:
         if self.layer_scale is not None:
-            x *= self.layer_scale[index].astype(x.dtype)
+            x *= jax.lax.broadcast_to_rank(self.layer_scale[index].astype(x.dtype), x.ndim)
         return self.drop_path(x)
 
 
@@ -158,10 +158,10 @@ class NAT(nnx.Module):
         checkpoint = Checkpoint(name, revision)
         saved = _pretrained.read_config(NATConfig, checkpoint, configs.nat_fields)
         model = _pretrained.build(cls, saved, options)
-        model._load(names.nat_tensors(checkpoint.tensors()), checkpoint.name, saved)
+        model._load(names.nat_tensors(checkpoint.tensors()), checkpoint, saved)
         return model
 
-    def _load(self, tensors: Mapping[str, Any], source: str, saved: NATConfig) -> None:
+    def _load(self, tensors: Mapping[str, Any], source: Checkpoint, saved: NATConfig) -> None:
         body, head = [*names.nat_backbone(self)], [*self._head_slots()]
         has_other_labels = self.config.num_labels != saved.num_labels
         _pretrained.load(self, body, head, tensors, source, has_other_labels)

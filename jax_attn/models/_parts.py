@@ -13,6 +13,7 @@ from flax.typing import Dtype, Initializer
 from jax import Array
 
 from jax_attn._backends import Backend
+from jax_attn._backends.operands import sum_dtype
 from jax_attn._layers.attention import DEFAULT_KERNEL_INIT
 from jax_attn._layers.inputs import check_rngs
 from jax_attn._ops import checks
@@ -20,7 +21,7 @@ from jax_attn._ops import checks
 
 def _gelu(x: Array) -> Array:
     """JAX's own goes through erfc, which slows a whole Longformer on a CPU by a tenth."""
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    wide = x.astype(sum_dtype(x.dtype))
     return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
 
 
@@ -57,6 +58,14 @@ def _check_dtype(name: str, dtype: Any) -> None:
 def normal(deviation: float) -> Initializer:
     """Cached, so that two models of one configuration are the same to `jit`."""
     return nnx.initializers.normal(deviation)
+
+
+class LayerNorm(nnx.LayerNorm):
+    """In 16 bits, Flax's own widens implicitly, which strict promotion forbids."""
+
+    def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
+        with jax.numpy_dtype_promotion("standard"):
+            return super().__call__(x, mask=mask)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +106,7 @@ class Parts:
     def norm(self, features: int, epsilon: float | None = None) -> nnx.LayerNorm:
         # The fast variance cancels badly on the large activations of trained models.
         epsilon = self.epsilon if epsilon is None else epsilon
-        return nnx.LayerNorm(features, epsilon=epsilon, use_fast_variance=False, **self._options)
+        return LayerNorm(features, epsilon=epsilon, use_fast_variance=False, **self._options)
 
     def dropout(self, rate: float, shared_axes: tuple[int, ...] = ()) -> nnx.Dropout:
         return nnx.Dropout(rate, broadcast_dims=shared_axes, rngs=self.rngs if rate else None)

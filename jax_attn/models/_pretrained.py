@@ -42,17 +42,24 @@ def load(
     body: Sequence[weights.Slot],
     head: Sequence[weights.Slot],
     tensors: Mapping[str, Any],
-    source: str,
+    checkpoint: Checkpoint,
     has_other_labels: bool,
+    unused: Collection[str] = (),
 ) -> None:
     """Fills the body, and the head too unless it is new. Then turns dropout off."""
-    shapes = weights.shapes_of(head)
+    shapes, source = weights.shapes_of(head), checkpoint.name
+    tensors = {name: x for name, x in tensors.items() if name not in unused}
     fits = [np.shape(tensors[name]) == shape for name, shape in shapes.items() if name in tensors]
     is_new = bool(head) and (not fits or (has_other_labels and not all(fits)))
     if is_new:
         tensors = {name: x for name, x in tensors.items() if name not in shapes}
     weights.fill(body if is_new else [*body, *head], tensors, source, type(model).__name__)
     model.eval()
+    if left := [*checkpoint.unused, *sorted(unused)]:
+        warnings.warn(
+            f"{type(model).__name__} leaves these of {source} unused: {', '.join(left)}.",
+            stacklevel=4,
+        )
     if is_new:
         warnings.warn(
             f"{source} has no such head, so {weights.listed(sorted(shapes))} are newly "

@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from jax_attn._backends import Backend
+from jax_attn._backends.operands import sum_dtype
 from jax_attn._layers.inputs import check_sequence, without_padding
-from jax_attn._layers.masked import data_of, like, sequence_mask
+from jax_attn._layers.masked import data_of, flags_of, like, sequence_mask
 from jax_attn._layers.self_referential import SelfReferentialAttention
 from jax_attn._masked.batch import MaskedBatch
 from jax_attn._ops import checks
@@ -21,7 +22,7 @@ from jax_attn.models._parts import Mlp, Parts, check_rate
 def _steps(given: Any, in_features: int, token_mask: Any) -> tuple[Array, Array | None]:
     """The input with zeros for padding, and which of its steps are real."""
     x = check_sequence(given, in_features)
-    token_mask = checks.mask("token_mask", data_of(token_mask), x.shape[:-1], "[*batch, length]")
+    token_mask = checks.mask("token_mask", flags_of(token_mask), x.shape[:-1], "[*batch, length]")
     is_real = sequence_mask("x", given, token_mask)
     return without_padding(x, is_real), is_real
 
@@ -130,7 +131,7 @@ class SRWM(nnx.Module):
         """What `state=None` stands for, as the first carry of a `scan` needs it."""
         matrices = (block.attention.weights[...] for block in self.blocks)
         return tuple(
-            jnp.broadcast_to(w.astype(jnp.promote_types(w.dtype, "float32")), (*batch, *w.shape))
+            jnp.broadcast_to(w.astype(sum_dtype(w.dtype)), (*batch, *w.shape))
             for w in matrices
         )
 

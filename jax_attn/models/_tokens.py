@@ -1,54 +1,67 @@
-"""Checks of what a tokenizer gives.
+"""Checks of what a tokenizer gives."""
 
-Values are checked where they are known. Under `jit` an example with a bad one gets NaN instead.
-"""
-
-import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_attn._backends.preconditions import Preconditions
 from jax_attn._ops import checks
+from jax_attn._ops.checks import Shape
 from jax_attn.models._configs import LongformerConfig
 
 _LAYOUT = "input_ids.shape"
 
 
-@dataclasses.dataclass
-class Tokens:
-    ids: Array
-    type_ids: Array | None = None
-    is_real: Array | None = None
-    is_global: Array | None = None
-    is_faulty: Array | None = None  # for each example, with an axis of one token
+class Tokens(NamedTuple):
+    ids: Array  # padding has the pad token's
+    type_ids: Array | None
+    is_real: Array | None
+    is_global: Array | None
+    rules: Preconditions  # with which the model guards its result
 
-    def require(self, holds: Any, rule: str, values: Any) -> None:
-        """`holds` and `values` have an axis of tokens, which may have length 1."""
-        if isinstance(holds, jax.core.Tracer):
-            faulty = ~holds.all(-1, keepdims=True)
-            self.is_faulty = faulty if self.is_faulty is None else self.is_faulty | faulty
-        elif not np.all(holds):
-            raise ValueError(rule.format(np.asarray(values)[~np.asarray(holds)][0]))
+    def first(self) -> Array:
+        """True for each example's first real token."""
+        is_real = jnp.ones_like(self.ids, bool) if self.is_real is None else self.is_real
+        return is_real & (jnp.cumsum(is_real, -1, jnp.int32) == 1)
 
 
-def _indices(tokens: Tokens, name: str, value: Any, count: int) -> Array:
-    ids = checks.shaped(name, checks.integers(name, value), tokens.ids.shape, _LAYOUT)
-    wide = checks.positions(name, ids) if isinstance(ids, Array) else ids
-    tokens.require((wide >= 0) & (wide < count), f"{name} must be 0 to {count - 1}, got {{}}.", ids)
-    return jnp.asarray(wide, jnp.int32)
+def _indices(
+    rules: Preconditions, name: str, ids: Any, count: int, is_real: Any, padding: int
+) -> Array:
+    ids = checks.widened(ids)
+    xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in (ids, is_real)) else np
+    is_valid = (ids >= 0) & (ids < count)
+    holds = is_valid if is_real is None else is_valid | ~is_real
+    rules.require(holds, f"{name} must be 0 to {count - 1}, got {{}}.", ids)
+    is_used = is_valid if is_real is None else is_valid & is_real
+    return jnp.asarray(xp.where(is_used, ids.astype(np.int32), padding), jnp.int32)
 
 
-def _flags(tokens: Tokens, name: str, value: Any) -> Array | None:
+def _flags(rules: Preconditions, name: str, value: Any, shape: Shape) -> Any:
     if value is None:
         return None
-    flags = checks.shaped(name, checks.as_array(name, value), tokens.ids.shape, _LAYOUT)
-    if flags.dtype != bool:
-        rule = f"{name} must hold 0 and 1, got {{}}. Global tokens are global_attention_mask's 1s."
-        tokens.require((flags == 0) | (flags == 1), rule, flags)
-    return jnp.asarray(flags != 0)
+    flags = checks.shaped(name, checks.as_array(name, value), shape, _LAYOUT)
+    if flags.dtype == bool:
+        return flags
+    field = "{:g}" if jnp.issubdtype(flags.dtype, jnp.floating) else "{}"
+    rule = f"{name} must hold 0 and 1, got {field}. Global tokens are global_attention_mask's 1s."
+    rules.require((flags == 0) | (flags == 1), rule, flags)
+    return flags != 0
+
+
+def _check_length(rules: Preconditions, ids: Any, most: int) -> None:
+    length = ids.shape[-1]
+    if not isinstance(length, int):  # within `batched`, or in an export
+        length = jnp.full(ids.shape[:-1], jnp.asarray(length))
+    rule = (
+        f"input_ids has {{}} tokens, and the model has position embeddings for max_length={most} "
+        "(max_position_embeddings less the reserved ones). Truncate the text, or make a longer "
+        "model with from_roberta."
+    )
+    rules.require(length <= most, rule, length)
 
 
 def check_tokens(
@@ -58,19 +71,18 @@ def check_tokens(
     global_attention_mask: Any,
     token_type_ids: Any,
 ) -> Tokens:
-    tokens = Tokens(checks.integers("input_ids", input_ids))
-    if tokens.ids.ndim == 0:
+    ids = checks.integers("input_ids", input_ids)
+    if ids.ndim == 0:
         raise ValueError("input_ids must be [*batch, length], got a scalar.")
-    length = tokens.ids.shape[-1]
-    if isinstance(length, int) and length > config.max_length:
-        raise ValueError(
-            f"input_ids has {length} tokens, and the model has position embeddings for "
-            f"max_length={config.max_length} (max_position_embeddings less the reserved ones). "
-            "Truncate the text, or make a longer model with from_roberta."
-        )
-    tokens.ids = _indices(tokens, "input_ids", tokens.ids, config.vocab_size)
+    rules = Preconditions(ids.ndim - 1)
+    _check_length(rules, ids, config.max_length)
+    is_real = _flags(rules, "attention_mask", attention_mask, ids.shape)
+    is_global = _flags(rules, "global_attention_mask", global_attention_mask, ids.shape)
+    types = None
     if token_type_ids is not None:
-        tokens.type_ids = _indices(tokens, "token_type_ids", token_type_ids, config.type_vocab_size)
-    tokens.is_real = _flags(tokens, "attention_mask", attention_mask)
-    tokens.is_global = _flags(tokens, "global_attention_mask", global_attention_mask)
-    return tokens
+        name = "token_type_ids"
+        types = checks.shaped(name, checks.integers(name, token_type_ids), ids.shape, _LAYOUT)
+        types = _indices(rules, name, types, config.type_vocab_size, is_real, 0)
+    ids = _indices(rules, "input_ids", ids, config.vocab_size, is_real, config.pad_token_id)
+    is_real, is_global = jax.tree.map(jnp.asarray, (is_real, is_global))
+    return Tokens(ids, types, is_real, is_global, rules)

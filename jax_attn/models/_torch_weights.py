@@ -1,9 +1,10 @@
 """Loading a PyTorch module's state dict into its counterpart."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from jax_attn._checkpoints import names, weights
+from jax_attn._checkpoints import names, state_dicts, weights
 from jax_attn._layers.neighborhood import NeighborhoodAttention
 from jax_attn.models._srwm import SRWMBlock
 
@@ -17,6 +18,7 @@ def load_torch_weights(
         module: A `NeighborhoodAttention`, for NATTEN's `qkv`, `proj` and `rpb`, or an `SRWMBlock`,
             for the weights of modern-srwm's `SRWMlayer`.
         state_dict: Tensors or arrays by name, of any floating-point type. Torch is not needed.
+            They may be as a training script saves them, with a wrapper's prefix such as `module.`.
     """
     if isinstance(module, NeighborhoodAttention):
         slots = names.natten(module)
@@ -32,4 +34,7 @@ def load_torch_weights(
             f"state_dict must map names to tensors, got {type(state_dict).__name__}. Pass "
             "module.state_dict(), or safetensors.numpy.load_file(path)."
         )
-    weights.fill(slots, state_dict, "state_dict", type(module).__name__)
+    tensors, unused = state_dicts.unwrap(state_dict)
+    weights.fill(slots, tensors, "state_dict", type(module).__name__)
+    if unused:
+        warnings.warn(f"These weights are left unused: {', '.join(unused)}.", stacklevel=2)

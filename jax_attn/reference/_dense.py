@@ -83,13 +83,18 @@ def attend_example(
         kept = _dropout.is_kept(rows[:, :, None], columns[:, None, :], scoring.dropout_rate)
         dropout = kept.astype(dtype) / (1 - scoring.dropout_rate)
 
-    out, lse = attend(
+    vectors = [
         by_head(q, real_queries),
         by_head(jnp.concatenate([k, example.additional_keys]), real_keys),
         by_head(jnp.concatenate([v, example.additional_values]), real_keys),
-        Pairs(visible, with_additional(jnp.asarray(bias, dtype), 0), dropout),
-        scoring,
-    )
+    ]
+    # A dense product would hand a NaN to every query, and not just to those that see it.
+    good_q, good_k, good_v = (jnp.isfinite(x).all(-1) for x in vectors)
+    is_spoiled = (visible & ~(good_q[:, :, None] & (good_k & good_v)[:, None])).any(-1)
+    vectors = [jnp.where(jnp.isfinite(x), x, 0) for x in vectors]
+    pairs = Pairs(visible, with_additional(jnp.asarray(bias, dtype), 0), dropout)
+    out, lse = attend(vectors[0], vectors[1], vectors[2], pairs, scoring)
+    out, lse = jnp.where(is_spoiled[..., None], jnp.nan, out), jnp.where(is_spoiled, jnp.nan, lse)
     return jnp.where(real_queries[:, None, None], out.swapaxes(0, 1), 0), lse.T
 
 
@@ -122,7 +127,9 @@ def for_each_example(
     )
     for _ in batch:
         function = jax.vmap(function)
-    out, lse = function(example, *others)
+    # The formulas broadcast and promote as NumPy's would.
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        out, lse = function(example, *others)
     rows = call.query.shape[:-1]
     out = out.reshape(*rows, v.shape[-1]).astype(q.dtype)
     return (out, lse.reshape(rows)) if call.return_lse else out

@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +13,8 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jax_attn
+from jax_attn._backends import extension
+from tests.support.errors import assert_raises_when_run
 from tests.support.layers import assert_close, normal, randomize
 from tests.support.meshes import collectives, make_mesh, place
 
@@ -71,6 +75,23 @@ def test_a_sharded_export_gathers_nothing():
     compiled = jax.jit(export(function, sharded).call).lower(sharded).compile()
     assert collectives(compiled) == [("all-reduce", "f32", 1)]
     assert_close(compiled(sharded), function(x))
+
+
+def test_the_version_is_one():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    modules = extension.cpu(), extension.cuda()
+    assert {project["version"], *(each.version for each in modules)} == {jax_attn.__version__}
+
+
+@pytest.mark.parametrize("layer", [0, 2])
+def test_another_versions_program_says_so(layer):
+    x = normal(2, 7, 8)
+    jax.clear_caches()
+    with mock.patch.object(extension.cpu(), "version", "0.1.9"):
+        exported = export(jax.jit(layers("cpu")[layer].__call__), x)
+    jax.clear_caches()
+    message = f"exported with jax_attn 0.1.9, and {jax_attn.__version__} is installed"
+    assert_raises_when_run(message, exported.call, x)
 
 
 LOAD = """

@@ -38,18 +38,28 @@ OPERANDS = {
     **dict.fromkeys(["token_mask", "segment_ids", "global_mask", "additional_mask"], ABSENT),
     "dropout_seeds": ABSENT,
     "dilation": ones(2, 3, 3, dtype=np.int32),
+    "segment_bounds": ABSENT,
 }
+RESULTS = (X, X[..., :2], ABSENT)
+VERSION = jax_attn.__version__
 
 
-def local_forward(axis=None, score=None, results=(X, X[..., 0]), head_axes=UNGROUPED, **changes):
+def local_forward(axis=None, score=None, results=RESULTS, head_axes=UNGROUPED, **changes):
     rule = NATIVE.AxisRule(**AXIS | (axis or {})).attributes()
     outputs = jax.ffi.ffi_call("jax_attn_local_forward", results)(
         *(x for x in (OPERANDS | changes).values() if x is not None),
         **dict.fromkeys(["axis0", "axis1", "axis2"], rule),
         score=NATIVE.ScoreRule(**SCORE | (score or {})).attributes(),
         head_axes=np.asarray(head_axes, np.int32),
+        version=VERSION,
     )
     return jax.block_until_ready(outputs)
+
+
+def test_a_call_as_the_first_version_made_it():
+    call = jax.ffi.ffi_call("jax_attn_local_forward", (X, X[..., 0]))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"with jax_attn 0\.1\.0"):
+        jax.block_until_ready(call(*list(OPERANDS.values())[:16], head_axes=UNGROUPED))
 
 
 def test_descriptors_are_typed():
@@ -64,7 +74,7 @@ def test_descriptors_are_typed():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"dilation": None}, "expected 16 operands and 2 results, got 15 and 2"),
+        ({"dilation": None}, "expected 17 operands and 3 results, got 16 and 3"),
         ({"query": ones(7, 3, 5)}, "at least 5 axes"),
         ({"query": X.astype(np.int32)}, "be float32, bfloat16 or float16, got int32"),
         ({"key": X[:1]}, r"key must be float32\[2, 1, 1, 7, 3, 5\], got float32\[1, 1,"),
@@ -74,17 +84,17 @@ def test_descriptors_are_typed():
         ({"additional_values": ones(2, 4, 3, 5)}, "additional_values must be empty"),
         ({"bias": ones(2, 3)}, "bias must have 5 axes"),
         ({"token_mask": ones(2, 1, 1, 6, dtype=bool)}, "token_mask must be bool"),
-        ({"results": (X[:1], X[..., 0])}, "out must be"),
+        ({"results": (X[:1], *RESULTS[1:])}, "out must be"),
         ({"axis": {"before": -1}}, "must not be negative"),
         ({"axis": {"stride": 0, "shifts": True}}, "stride must be"),
         ({"axis": {"before": 0, "stride": 2, "shifts": True}}, "stride must be"),
         ({"axis": {"dilation": 0}}, "dilation must be positive"),
         ({"score": {"softcap": -1.0}}, "softcap must be"),
         ({"head_axes": [-2]}, "an entry for each buffer"),
-        ({"head_axes": [-2] * 18, "query": X[0]}, "must have a group of heads"),
-        ({"head_axes": [-2] * 18}, "must have a group of heads"),
-        ({"head_axes": [-6] * 18}, "heads must follow its batch axes"),
-        ({"head_axes": [1] * 18}, "heads must follow its batch axes"),
+        ({"head_axes": [-2] * 20, "query": X[0]}, "must have a group of heads"),
+        ({"head_axes": [-2] * 20}, "must have a group of heads"),
+        ({"head_axes": [-6] * 20}, "heads must follow its batch axes"),
+        ({"head_axes": [1] * 20}, "heads must follow its batch axes"),
     ],
 )
 def test_local_attention_refuses(changes, message):
@@ -92,18 +102,19 @@ def test_local_attention_refuses(changes, message):
         local_forward(**changes)
 
 
-def test_no_frame_or_dilation_leaves_the_buffers():
+def test_no_frame_dilation_or_segment_bound_leaves_the_buffers():
     rng = np.random.default_rng(0)
     extremes = np.array([-(2**31), -9, -1, 0, 1, 2, 5, 7, 2**31 - 9, 2**31 - 1], np.int32)
     seen = set()
     for attempt in range(400):
         frames = FRAMES.copy()
         frames[:, 2] = rng.choice(extremes, (2, 4))
-        out, _ = local_forward(
+        out, *_ = local_forward(
             {"shifts": attempt % 2 == 0, "before": 2**31 - 1, "after": 2**31 - 1},
             frames=frames,
             dilation=rng.choice(extremes, (2, 3, 3)),
             global_mask=rng.random((2, 1, 1, 7)) < 0.2,
+            segment_bounds=rng.choice(extremes, (2, 7, 2)) if attempt % 3 else ABSENT,
             bias=np.zeros((2, 3, 1, 1, 3), np.float32),
         )
         seen |= set(np.round(out, 5).ravel().tolist())
@@ -116,7 +127,7 @@ def test_the_recurrence_refuses_a_matrix_of_another_width():
     rule = NATIVE.RecurrenceRule(output_dim=6, traced=False).attributes()
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"weights must be.*5, 20\]"):
         jax.block_until_ready(
-            call(x, weights, ABSENT, ABSENT, ABSENT, rule=rule, head_axes=UNGROUPED)
+            call(x, weights, *[ABSENT] * 3, rule=rule, head_axes=UNGROUPED, version=VERSION)
         )
 
 

@@ -6,7 +6,16 @@ import pytest
 
 from jax_attn._backends import extension
 from tests import emulator
-from tests.backends.test_handlers import ABSENT, AXIS, FRAMES, OPERANDS, SCORE, UNGROUPED, ones
+from tests.backends.test_handlers import (
+    ABSENT,
+    AXIS,
+    FRAMES,
+    OPERANDS,
+    SCORE,
+    UNGROUPED,
+    VERSION,
+    ones,
+)
 
 X = ones(2, 1, 1, 7, 3, 8, dtype=np.float16)
 
@@ -22,10 +31,12 @@ def train(x=X, axis=None, words=4096, **changes):
             "score": module.ScoreRule(**SCORE).attributes(),
             "launch": module.LaunchRule(exact_float32=False).attributes(),
             "head_axes": UNGROUPED,
+            "version": VERSION,
         }
         operands = [*(OPERANDS | dict.fromkeys(["query", "key", "value"], x) | changes).values()]
         workspace, lse = ones(words, dtype=np.uint32), ones(*x.shape[:-1])
-        forward = jax.ffi.ffi_call("jax_attn_cuda_local_forward", (workspace, x, lse))
+        results = (workspace, x, ones(*lse.shape, 2), x)
+        forward = jax.ffi.ffi_call("jax_attn_cuda_local_forward", results)
         _, *saved = forward(*operands, **descriptors)
         backward = jax.ffi.ffi_call("jax_attn_cuda_local_backward", (workspace, *operands[:9]))
         gradients = backward(*operands, *saved, x, lse, **descriptors)
@@ -56,7 +67,7 @@ def test_the_recurrence_refuses_a_small_workspace():
         rule = extension.cuda().RecurrenceRule(output_dim=128, traced=False).attributes()
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="is too small"):
             jax.block_until_ready(
-                call(x, weights, ABSENT, ABSENT, ABSENT, rule=rule, head_axes=UNGROUPED)
+                call(x, weights, *[ABSENT] * 3, rule=rule, head_axes=UNGROUPED, version=VERSION)
             )
 
 
@@ -85,3 +96,14 @@ def test_no_frame_or_dilation_leaves_the_buffers():
         # Each real query's weights add up to 1.
         np.testing.assert_allclose(d_value.sum(3, np.float32), out.sum(3, np.float32), atol=0.02)
     assert seen == {0, 1}  # padding, or a mean of ones
+
+
+def test_no_segment_bound_leaves_the_buffers():
+    rng = np.random.default_rng(0)
+    extremes = np.array([-(2**31), -1, 0, 3, 7, 2**31 - 1], np.int32)
+    for _ in range(12):
+        out, _ = train(
+            segment_ids=ones(2, 1, 1, 7, dtype=np.int32),
+            segment_bounds=rng.choice(extremes, (2, 7, 2)),
+        )
+        assert set(np.round(out, 2).ravel().tolist()) <= {0, 1}

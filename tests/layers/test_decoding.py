@@ -10,6 +10,7 @@ from flax import nnx
 import jax_attn
 from jax_attn import SelfReferentialAttention, WindowedAttention
 from tests import emulator
+from tests.support.errors import assert_raises_when_run
 from tests.support.layers import assert_close, normal, randomize, rotary
 
 X = normal(3, 40, 8)
@@ -149,9 +150,22 @@ def test_a_window_without_a_bound_never_forgets_silently():
     layer.init_cache((3, 6, 8))
     with pytest.raises(ValueError, match="full at 6 tokens, and this call makes 8"):
         layer(X[:, :8], decode=True)
-    out = decoder()(layer, X[:, :8])
-    assert_close(out[:, :6], layer(X[:, :6]))
-    assert np.isnan(out[:, 6:]).all()
+    step = decoder()
+    assert_close(step(layer, X[:, :6]), layer(X[:, :6]))
+    assert_raises_when_run("full at 6 tokens, and this call makes 7", step, layer, X[:, :1])
+
+
+def test_a_position_never_wraps():
+    layer = make(decode=True)
+    layer.init_cache(X.shape)
+    layer.cache_index[...] = np.int32([0, 2**30 - 3, 0])
+    assert_raises_when_run("may have 1073741822 tokens, and this", decoder(), layer, X[:, :2])
+
+
+def test_a_huge_cache_is_refused_at_once():
+    layer = WindowedAttention(2, 16, window=10**8, is_causal=True, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"100,000,001 slots, or 12.8 GB.*Use window=None"):
+        layer.init_cache((1, 10, 16))
 
 
 def test_linen_decodes_as_nnx_does():

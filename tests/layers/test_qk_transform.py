@@ -16,21 +16,23 @@ windowed = functools.partial(WindowedAttention, 2, 8, window=3)
 
 
 @pytest.mark.parametrize("positions", [None, INDICES % 5])
-def test_it_runs_on_the_global_projections_and_not_on_the_context(positions):
+def test_it_runs_on_the_global_projections_and_the_context(positions):
     layer = randomize(windowed(global_projections=True, qk_transform=rotary, rngs=nnx.Rngs(0)))
-    at = INDICES if positions is None else positions
     global_mask, context = normal(2, 13) > 1, normal(2, 3, 8)
+    at, given, context_keys = INDICES, {}, layer.key(context)
+    if positions is not None:
+        at, given = positions, {"positions": positions, "context_positions": INDICES[:, 4:7]}
+        _, context_keys = rotary(context_keys, context_keys, INDICES[:, 4:7])
     heads = reference.windowed_attention(
         *rotary(layer.query(X), layer.key(X), at),
         layer.value(X),
         3,
         global_mask=global_mask,
         global_qkv=(*rotary(layer.global_query(X), layer.global_key(X), at), layer.global_value(X)),
-        additional_keys=layer.key(context),
+        additional_keys=context_keys,
         additional_values=layer.value(context),
     )
-    got = layer(X, global_mask=global_mask, context=context, positions=positions)
-    assert_close(got, layer.out(heads))
+    assert_close(layer(X, global_mask=global_mask, context=context, **given), layer.out(heads))
 
 
 def test_positions_on_a_grid():
@@ -64,13 +66,24 @@ class Norm(nnx.Module):
         self.gain = nnx.Param(jnp.ones(4))
 
     def __call__(self, query, key, positions):
-        return unit(query) * self.gain[...], unit(key)
+        return unit(query) * jnp.broadcast_to(self.gain[...], query.shape), unit(key)
 
 
 class LinenNorm(nn.Module):
     @nn.compact
     def __call__(self, query, key, positions):
-        return unit(query) * self.param("gain", nn.initializers.ones, (4,)), unit(key)
+        gain = self.param("gain", nn.initializers.ones, (4,))
+        return unit(query) * jnp.broadcast_to(gain, query.shape), unit(key)
+
+
+def test_a_norm_reaches_the_context():
+    layer = randomize(WindowedAttention(2, 8, window=None, qk_transform=Norm(), rngs=nnx.Rngs(0)))
+    assert_close(layer(5 * X[:, :6], context=5 * X[:, 6:]), layer(5 * X)[:, :6])
+
+    image = NeighborhoodAttention(2, 8, kernel_size=(2, 3), qk_transform=Norm(), rngs=nnx.Rngs(0))
+    nnx.update(image, nnx.state(layer, nnx.Param))
+    got = image(5 * X[:, :6].reshape(2, 2, 3, 8), context=5 * X[:, 6:])
+    assert_close(got.reshape(2, 6, 8), layer(5 * X)[:, :6])
 
 
 def test_a_module_is_trained_and_padding_does_not_reach_it():

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +8,7 @@ import pytest
 
 import jax_attn
 from jax_attn import MaskedBatch
+from tests.support.errors import assert_raises_when_run
 from tests.support.ragged import assert_same, examples
 
 
@@ -61,9 +65,10 @@ def test_gradients_flow_in_and_out():
     assert_same(gradients, [np.zeros((2, 3), "f4"), np.ones((4, 3), "f4")])
 
 
-def test_traced_sizes_are_clamped():
-    batch = jax.jit(MaskedBatch)(jnp.zeros((3, 4)), jnp.array([-1, 2, 9]))
-    np.testing.assert_array_equal(batch.sizes, [[0], [2], [4]])
+def test_traced_sizes_are_checked_when_the_program_runs():
+    data, message = jnp.zeros((3, 4)), r"from 0 to the padded \[4\], got 9"
+    assert_raises_when_run(message, jax.jit(lambda *x: MaskedBatch(*x).mask), data, np.r_[0, 2, 9])
+    batch = jax.jit(MaskedBatch)(data, np.r_[0, 2, 4])
     with pytest.raises(TypeError, match="to_list needs sizes that are known"):
         jax.jit(MaskedBatch.to_list)(batch)
 
@@ -96,12 +101,42 @@ def test_bad_examples(shapes, options, message):
 def test_integers_are_never_cut():
     with pytest.raises(ValueError, match="example 1 holds integers that int32 cannot"):
         MaskedBatch.from_list([[1], [2**40]])
+    with pytest.raises(ValueError, match="example 0 holds integers that float32 cannot"):
+        jax_attn.pack([[2**24 + 1], [0.5]])
+    with pytest.raises(ValueError, match="data holds integers that int32 cannot"):
+        MaskedBatch(np.array([[2**40]]), [1])
+
+
+WORKER = """
+import pickle, numpy as np, jax, jax_attn
+jax.config.update("jax_platforms", "none")  # so that any use of a device fails
+xs = [np.ones((n, 2)) for n in (1, 3)]
+batch = pickle.loads(pickle.dumps(jax_attn.MaskedBatch.from_list(xs)))
+packed, ids = jax_attn.pack(batch), jax_attn.MaskedBatch([[1, 2]], [1])
+arrays = jax.tree.leaves([batch, batch.mask, packed, jax_attn.unpack(packed), ids])
+print({type(x).__name__ for x in arrays}, batch.data.dtype, ids.data.dtype)
+"""
+
+
+def test_numpy_examples_never_reach_a_device_as_a_forked_worker_needs():
+    done = subprocess.run([sys.executable, "-c", WORKER], capture_output=True, text=True)
+    assert done.stdout == "{'ndarray'} float32 int32\n", done.stderr
+    assert isinstance(MaskedBatch.from_list([jnp.ones(2)]).data, jax.Array)
+
+
+def test_an_export_that_takes_batches_is_serialised():
+    xs = examples([(2, 3, 4), (2, 5, 4)])
+    arguments = MaskedBatch.from_list(xs, ragged_axes=1), jax_attn.pack(xs[0])
+    function = jax.jit(lambda batch, packed: (jax_attn.batched(jnp.tanh)(batch), packed))
+    stored = jax.export.export(function)(*arguments).serialize()
+    batch, packed = jax.export.deserialize(stored).call(*arguments)
+    assert_same((batch.to_list(), jax_attn.unpack(packed)), ([*map(np.tanh, xs)], [*xs[0]]))
 
 
 @pytest.mark.parametrize(
     ("sizes", "message"),
     [
-        ([2, 5], r"from 0 to the padded \[4\], got \[\[2\], \[5\]\]"),
+        ([2, 5], r"from 0 to the padded \[4\], got 5"),
         ([2], r"sizes must have shape.*\(2, 1\)"),
         ([2.0, 1.0], "sizes must hold integers"),
     ],

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jax_attn
 from jax_attn import MaskedBatch, batched
 from tests import emulator
+from tests.support.errors import assert_raises_when_run
 from tests.support.layers import normal
 from tests.support.meshes import collectives, make_mesh, place
 from tests.support.ragged import assert_equals_loop, assert_same, by_example, examples, poisoned
@@ -56,12 +57,7 @@ def test_several_arguments():
             (3, 0),
             "dynamic_slice needs batch1_axis0 to be at least 1",
         ),
-        (lambda x, y: jnp.exp(y[:1]).sum(), (3, 0), "needs batch1_axis0 to be at least 1"),
-        (
-            lambda x, y: jnp.exp(jnp.pad(y[1:], 2)).sum(),
-            (3, 0),
-            "pad needs batch1_axis0 - 1 to be at least 0",
-        ),
+        (lambda x, y: y.max(), (3, 0), "batch1_axis0 must be at least 1"),
     ],
 )
 def test_an_example_that_breaks_the_traces_assumptions(function, lengths, message):
@@ -70,13 +66,12 @@ def test_an_example_that_breaks_the_traces_assumptions(function, lengths, messag
     with pytest.raises(ValueError, match=f"{message}, but example 1 has"):
         batched(function)(*arguments)
 
-    def both(x, y):
-        return function(x, y), function(x, y).astype(int)
+    def loss(scale, *arguments):
+        return batched(lambda x, y: function(scale * x, scale * y))(*arguments).sum()
 
-    floats, integers = jax.jit(batched(both))(*arguments)
-    assert_same(floats[0], function(XS[0], ys[0]))
-    assert np.isnan(floats[1])
-    assert integers[1] == -(2**31)
+    message = f"{message}, but example 1 has"
+    assert_raises_when_run(message, jax.jit(jax.grad(loss)), 1.0, *arguments)
+    assert_raises_when_run(message, jax.jit(batched(lambda x, y: function(x, y) > 0)), *arguments)
 
 
 def test_axes_of_any_arguments_may_have_the_same_size():

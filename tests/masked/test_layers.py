@@ -9,6 +9,7 @@ from flax import nnx
 
 import jax_attn
 from jax_attn import MaskedBatch
+from tests.support.errors import assert_raises_when_run
 from tests.support.layers import randomize, rotary
 from tests.support.ragged import assert_equals_loop, assert_same, examples, poisoned
 
@@ -81,6 +82,27 @@ def test_masks_and_context_may_be_masked_batches():
     got = call(poisoned(xs), **{name: poisoned(value) for name, value in others.items()})
     want = [call(x, **{name: value[i] for name, value in others.items()}) for i, x in enumerate(xs)]
     assert_same(got.to_list(), want)
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "dtype"),
+    [
+        ("windowed", "segment_ids", np.int32),
+        ("windowed", "positions", np.int32),
+        ("windowed", "global_mask", bool),
+        ("self-referential", "reset", bool),
+    ],
+)
+def test_another_batchs_padding_is_never_read(name, argument, dtype):
+    layer, x = build(name), poisoned(examples([(3, 8), (5, 8)]))
+
+    def call(other):
+        return layer(x, **{argument: other})
+
+    other = MaskedBatch.from_list([np.ones(n, dtype) for n in (5, 2)])
+    message = f"{argument} must have the sizes of x. In one example it has 5 tokens, and x has 3"
+    for function in (call, jax.jit(call)):
+        assert_raises_when_run(message, function, other)
 
 
 def test_the_state_is_that_at_each_examples_end():

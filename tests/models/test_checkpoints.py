@@ -2,16 +2,16 @@
 
 import json
 import sys
+import types
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from safetensors.numpy import save_file
 
 from jax_attn import models
+from jax_attn._checkpoints import state_dicts
 from jax_attn.models import NAT, Longformer, LongformerForMaskedLM
 from tests.support import checkpoints
 
@@ -56,17 +56,43 @@ FORMS = {
     "tied under the decoder's names": rename(WORDS, "lm_head.decoder.weight"),
     "tied weights twice": WEIGHTS
     | {"lm_head.decoder.weight": WEIGHTS[WORDS], "lm_head.decoder.bias": WEIGHTS["lm_head.bias"]},
-    "buffers and a pooler": WEIGHTS
-    | {
-        "longformer.embeddings.position_ids": np.arange(9),
-        "longformer.pooler.dense.bias": np.ones(2),
+    "buffers": WEIGHTS | {"longformer.embeddings.position_ids": np.arange(9)},
+    **{
+        prefix: {prefix + name: x for name, x in WEIGHTS.items()}
+        for prefix in ("module.", "_orig_mod.", "model.", "module._orig_mod.model.")
     },
+    "compiled layers": rename(".attention.self", "._orig_mod.attention.self"),
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_other_names(form, load, original):
     assert_same(load(FORMS[form]), original)
+
+
+def test_what_is_left_unused_is_named(load, tmp_path):
+    others = {"classifier.dense.bias": np.ones(2), "longformer.pooler.dense.bias": np.ones(2)}
+    with pytest.warns(UserWarning, match=r"unused: classifier.dense.bias, pooler.dense.bias\.$"):
+        load(WEIGHTS | others)
+    with pytest.warns(UserWarning, match=r"^Longformer leaves .* lm_head.dense.bias") as caught:
+        load(kind=Longformer)
+    assert caught[0].filename == __file__
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.warns(UserWarning, match=r"unused: the adapter.*merge_and_unload"):
+        load()
+
+
+def test_what_a_training_script_saves():
+    saved = {
+        "epoch": 3,
+        "state_dict": {f"model.{name}": x for name, x in WEIGHTS.items()},
+        "optimizer": {"state": {}, "param_groups": []},
+        "ema": WEIGHTS,
+    }
+    tensors, unused = state_dicts.unwrap(saved)
+    assert (tensors.keys(), unused) == (WEIGHTS.keys(), ["ema"])
+    with pytest.raises(ValueError, match="are one weight"):
+        state_dicts.unwrap({"a": np.ones(1), "module.a": np.zeros(1)})
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
@@ -88,19 +114,9 @@ def test_an_untied_decoder(load):
         load(WEIGHTS | decoder)
 
 
-def shard(folder):
-    checkpoints.write(folder, "longformer")
-    (folder / "model.safetensors").unlink()
-    files = {name: f"model-{i % 2}.safetensors" for i, name in enumerate(WEIGHTS)}
-    for file in {*files.values()}:
-        save_file({name: x for name, x in WEIGHTS.items() if files[name] == file}, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    return folder
-
-
 def test_shards(tmp_path, original, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert_same(LongformerForMaskedLM.from_pretrained(shard(tmp_path)), original)
+    assert_same(LongformerForMaskedLM.from_pretrained(checkpoints.shard(tmp_path)), original)
     (tmp_path / "model-1.safetensors").unlink()
     with pytest.raises(FileNotFoundError, match=r"has no model-1\.safetensors"):
         Longformer.from_pretrained(tmp_path)
@@ -108,22 +124,6 @@ def test_shards(tmp_path, original, monkeypatch):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(ValueError, match="from weights to files beside it"):
         Longformer.from_pretrained(tmp_path)
-
-
-def test_the_hub_is_asked_for_what_is_needed(tmp_path, original, monkeypatch):
-    folder, asked = shard(tmp_path), []
-
-    def download(repository, file, revision):
-        if (repository, revision) != ("owner/model", "v1") or not (folder / file).exists():
-            raise huggingface_hub.errors.EntryNotFoundError("404")
-        asked.append(file)
-        return folder / file
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert_same(LongformerForMaskedLM.from_pretrained("owner/model", revision="v1"), original)
-    assert len(asked) == 4
-    with pytest.raises(FileNotFoundError, match=r"owner/other is no folder.*no config\.json.*404"):
-        Longformer.from_pretrained("owner/other")
 
 
 @pytest.mark.parametrize(
@@ -156,6 +156,9 @@ def test_absent_files(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ImportError, match=r"pytorch_model\.bin.*needs torch"):
         Longformer.from_pretrained(tmp_path)
+    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(__version__="2.5.1+cpu"))
+    with pytest.raises(ImportError, match=r"could run code when torch 2\.5\.1"):
+        Longformer.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +190,7 @@ def test_weights_and_configs_that_are_refused(load, weights, changes, message):
 def test_the_config_and_changes_to_it(load):
     config = load(attention_dilation=[1, 2], max_length=20).config
     assert (config.window, config.dilation, config.max_length) == ((4, 8), (1, 2), 128)
-    model = Longformer.from_pretrained(FOLDER, window=3, param_dtype=jnp.bfloat16)
+    model = LongformerForMaskedLM.from_pretrained(FOLDER, window=3, param_dtype=jnp.bfloat16)
     assert model.layers[1].attention.window == 3
     assert {x.dtype.name for x in values(model)} == {"bfloat16"}
     with pytest.raises(TypeError, match=r"no option attention_window.* window,"):
@@ -206,7 +209,10 @@ def test_the_config_and_changes_to_it(load):
     ],
 )
 def test_a_new_head_is_reported(kind, names, original):
-    with pytest.warns(UserWarning, match=names) as caught:
+    with (
+        pytest.warns(UserWarning, match="unused"),
+        pytest.warns(UserWarning, match=names) as caught,
+    ):
         model = kind.from_pretrained(FOLDER)
     assert caught[0].filename == __file__
     assert_same(model.layers, original.layers)

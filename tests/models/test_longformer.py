@@ -10,6 +10,7 @@ from jax_attn import models
 from jax_attn.models import Longformer, LongformerConfig, LongformerForMaskedLM
 from tests.support import checkpoints
 from tests.support.checkpoints import assert_agrees
+from tests.support.errors import assert_raises_when_run
 from tests.support.layers import assert_close, randomize
 
 FOLDER = checkpoints.FOLDER / "longformer"
@@ -48,10 +49,26 @@ def test_masks_of_any_type_lists_and_no_batch_axis():
     assert_agrees(got, RECORDED["logits"][1])
 
 
-def test_padding_on_either_side_changes_no_real_token():
-    model, ids = tiny(), PAIRS[:1]
-    padded = np.pad(ids, [(0, 0), (3, 5)], constant_values=TINY.pad_token_id)
-    assert_close(run(model, padded, padded != TINY.pad_token_id)[:, 3:-5], run(model, ids))
+@pytest.mark.parametrize(
+    "kind",
+    [Longformer, models.LongformerForSequenceClassification, models.LongformerForQuestionAnswering],
+)
+def test_padding_of_any_ids_on_either_side_changes_no_real_token(kind):
+    model, ids = tiny(kind), PAIRS[:, :11]
+    ids = np.where(np.arange(11) == 10, 2, ids)
+    mask = np.pad(np.ones_like(ids), [(0, 0), (3, 5)])
+    want = jax.tree.leaves(run(model, ids))[0]
+    for padding in (TINY.pad_token_id, TINY.sep_token_id, -100, 9):
+        padded = np.pad(ids, [(0, 0), (3, 5)], constant_values=padding)
+        got = jax.tree.leaves(run(model, padded, mask))[0]
+        assert_close(got[:, 3:-5] if got.shape[1] == 19 else got, want)
+
+
+def test_the_pad_tokens_embeddings_are_not_trained():
+    gradients = nnx.jit(nnx.grad(lambda model: (model(PAIRS) ** 2).sum()))(tiny())["embeddings"]
+    for table in ("word", "position"):
+        moves = np.any(gradients[table]["embedding"][...], axis=-1)
+        assert (moves[TINY.pad_token_id], moves[2]) == (False, True)
 
 
 @pytest.mark.parametrize(
@@ -123,13 +140,12 @@ def with_one(array, value):
         ),
     ],
 )
-def test_a_bad_value_raises_or_under_jit_gives_its_example_nan(kind, arguments, message):
+def test_a_bad_value_raises_under_jit_too(kind, arguments, message):
     model = tiny(kind)
     with pytest.raises(ValueError, match=message):
         model(*arguments)
-    out = jax.tree.leaves(run(model, *arguments))[0]
-    assert np.isfinite(out[0]).all()
-    assert np.isnan(out[1]).all()
+    gradient = nnx.jit(nnx.grad(lambda model, *xs: jax.tree.leaves(model(*xs))[0][0].sum()))
+    assert_raises_when_run(message, run if len(arguments) == 1 else gradient, model, *arguments)
 
 
 def test_bad_shapes_and_types():
@@ -155,6 +171,26 @@ def test_bad_shapes_and_types():
 def test_bad_configs(changes, message):
     with pytest.raises(ValueError, match=message):
         dataclasses.replace(TINY, **changes)
+
+
+def test_from_roberta_honours_the_config_or_refuses_it(tmp_path):
+    def load(kind=LongformerForMaskedLM, **changes):
+        checkpoints.write_roberta(tmp_path, **changes)
+        return kind.from_roberta(tmp_path)
+
+    config = load(attention_window=[6, 10], attention_dilation=[1, 2]).config
+    assert (config.window, config.dilation, config.max_length) == ((3, 5), (1, 2), 4096)
+    with pytest.warns(UserWarning, match="newly|unused"):
+        model = load(models.LongformerForSequenceClassification, classifier_dropout=0.4)
+    assert model.head_dropout.rate == 0.4
+    for field, value in {
+        "is_causal": True,
+        "attention_mode": "n2",
+        "position_embedding_type": "relative_key",
+        "auto_map": {"AutoModel": "code.Model"},
+    }.items():
+        with pytest.raises(ValueError, match=field):
+            load(**{field: value})
 
 
 def test_from_roberta_repeats_positions_and_copies_projections(tmp_path):

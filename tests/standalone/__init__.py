@@ -36,7 +36,7 @@ _BUILDS = {
 # The numbers of xla/ffi/api/c_api.h.
 _DTYPES = {"bool": 1, "int32": 4, "int64": 5, "uint32": 8, "float16": 10, "float32": 11}
 _DTYPES["bfloat16"] = 16
-_ARRAY, _DICTIONARY, _SCALAR = 1, 2, 3
+_ARRAY, _DICTIONARY, _SCALAR, _STRING = 1, 2, 3, 4
 
 
 def require(tool):
@@ -80,6 +80,8 @@ def _attributes(attributes):
     for name, value in sorted(attributes.items()):
         if isinstance(value, dict):
             parts += [_sized(name.encode()), _number(_DICTIONARY), _attributes(value)]
+        elif isinstance(value, str):
+            parts += [_sized(name.encode()), _number(_STRING), _sized(value.encode())]
         else:
             kind = _ARRAY if np.ndim(value) else _SCALAR
             parts += [_sized(name.encode()), _number(kind), _array(value)]

@@ -67,6 +67,11 @@ XLA_FFI_Attrs Request::read_attributes() {
       values.push_back(keep(read_attributes()));
       continue;
     }
+    if (types.back() == XLA_FFI_AttrType_STRING) {
+      const std::string& text = *keep(read_sequence<std::string>());
+      values.push_back(keep(XLA_FFI_ByteSpan{text.data(), text.size()}));
+      continue;
+    }
     const auto dtype = XLA_FFI_DataType(read_number());
     auto dims = read_sequence<std::vector<int64_t>>();
     void* data = keep(read_sequence<Bytes>())->data();

@@ -3,8 +3,8 @@
 In L2 norm against the float64 reference, an output may be off by twice the yardstick's error and a
 gradient by three times, plus four units of rounding for each element. The yardstick is the
 reference in float32, rounding to the kernel's operand precision what a fused kernel may round:
-every matmul operand, and the output, from which it also takes `rowsum(dO * O)`. That precision is
-the inputs' dtype, or TF32 for float32 on `"cuda"` at the default matmul precision.
+every matmul operand, and the output. It takes `rowsum(dO * O)` from the unrounded output. That
+precision is the inputs' dtype, or TF32 for float32 on `"cuda"` at the default matmul precision.
 """
 
 import functools
@@ -29,8 +29,8 @@ def _rounding_attend(bits):
     def forward(q, k, v, pairs, scoring):
         q, k, v = map(rounded, (q, k, v))
         probabilities, lse = _dense.softmax(q @ k.mT, pairs, scoring)
-        out = rounded(rounded(probabilities * pairs.dropout) @ v)
-        return (out, lse), (q, k, v, pairs, probabilities, out, lse)
+        out = rounded(probabilities * pairs.dropout) @ v
+        return (rounded(out), lse), (q, k, v, pairs, probabilities, out, lse)
 
     def backward(scoring, saved, cotangents):
         q, k, v, pairs, probabilities, out, lse = saved
@@ -51,9 +51,9 @@ def _rounding_attend(bits):
 
 def _run_reference(case, dtype):
     inputs, cotangents = jax.tree.map(lambda x: x.astype(dtype), (case.inputs, case.cotangents))
-    program = case.program(getattr(jax_attn.reference, case.operation))
+    reference = case.program(getattr(jax_attn.reference, case.operation))
     with jax.default_device(HOST), jax.default_matmul_precision("highest"):
-        return jax.device_get(program(inputs, case.data, cotangents))
+        return jax.device_get(reference(inputs, case.data, cotangents))
 
 
 @functools.lru_cache(maxsize=4)
@@ -75,12 +75,12 @@ def _operand_bits(case, backend):
 
 
 @functools.lru_cache(maxsize=2)
-def _program(case, backend):
+def program(case, backend):
     return case.program(getattr(jax_attn, case.operation), backend=backend)
 
 
 def run(case, backend):
-    return jax.device_get(_program(case, backend)(*case.arguments))
+    return jax.device_get(program(case, backend)(*case.arguments))
 
 
 def _norm(x):

@@ -11,7 +11,7 @@ FOLDER = Path(__file__).parents[1] / "data" / "checkpoints"
 
 def expected(name):
     with np.load(FOLDER / name / "expected.npz") as arrays:
-        return dict(arrays)
+        return {k: x.astype(np.float32) if x.dtype == np.float16 else x for k, x in arrays.items()}
 
 
 def tensors(name):
@@ -37,6 +37,16 @@ def assert_agrees(got, want):
     np.testing.assert_allclose(got, want, rtol=0, atol=1e-4, equal_nan=False, strict=True)
 
 
-def write_roberta(folder):
+def write_roberta(folder, **changes):
     weights = {k: x for k, x in tensors("longformer").items() if "_global" not in k}
-    write(folder, "longformer", weights, model_type="roberta")
+    write(folder, "longformer", weights, model_type="roberta", **changes)
+
+
+def shard(folder):
+    weights = tensors("longformer")
+    (write(folder, "longformer") / "model.safetensors").unlink()
+    files = {name: f"model-{i % 2}.safetensors" for i, name in enumerate(weights)}
+    for file in {*files.values()}:
+        save_file({name: x for name, x in weights.items() if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder

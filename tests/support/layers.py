@@ -29,11 +29,12 @@ def assert_close(got, want):
 def rotary(query, key, positions):
     """A `qk_transform` in which every axis of `positions` matters."""
     half = query.shape[-1] // 2
-    mixed = (positions * jnp.arange(1, positions.shape[-1] + 1)).sum(-1)
-    angles = mixed[..., None, None] * 0.5 ** jnp.arange(half)
+    with jax.numpy_rank_promotion("allow"):
+        mixed = (positions * jnp.arange(1, positions.shape[-1] + 1, dtype=jnp.int32)).sum(-1)
+        angles = mixed[..., None, None].astype(jnp.float32) * np.float32(0.5 ** np.arange(half))
 
     def rotate(x):
-        a, b, cos, sin = x[..., :half], x[..., half:], jnp.cos(angles), jnp.sin(angles)
+        (a, b), cos, sin = jnp.split(jnp.float32(x), 2, -1), jnp.cos(angles), jnp.sin(angles)
         return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
 
     return rotate(query), rotate(key)

@@ -61,7 +61,9 @@ class TiledAxis(NamedTuple):
     def members(self) -> Int32[Array, "tiles tile"]:
         """The query in each place of each tile. Those past the last are padding."""
         piece, group = jnp.divmod(jnp.arange(self.tiles, dtype="int32")[:, None], self.groups)
-        return (piece * self.tile + jnp.arange(self.tile, dtype="int32")) * self.groups + group
+        return (
+            piece * self.tile + jnp.arange(self.tile, dtype="int32")[None]
+        ) * self.groups + group
 
     def places(self) -> Int32[Array, " queries"]:
         """The inverse of `members`, flattened."""
@@ -82,6 +84,6 @@ class TiledAxis(NamedTuple):
         keys = jnp.maximum(begin[0], first_stored) + jnp.arange(self.halo_size, dtype="int32")
         return Halo(
             keys=(group + keys * self.dilation - key_origin).clip(0, self.keys - 1),
-            in_window=(begin <= keys) & (keys < jnp.minimum(end, end_stored)),
-            bias_index=keys - ranks + self.rule.bias_center,
+            in_window=(begin <= keys[None]) & (keys[None] < jnp.minimum(end, end_stored)),
+            bias_index=keys[None] - ranks + self.rule.bias_center,
         )

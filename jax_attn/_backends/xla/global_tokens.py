@@ -4,32 +4,13 @@ A loop with a traced bound has no reverse mode, and a scan that skips tiles take
 So global tokens are listed first, and a `switch` picks the least of a few capacities that fits.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jax_attn._backends.operands import Scoring
+from jax_attn._backends.xla.loops import with_least_capacity
 from jax_attn._backends.xla.softmax import Keys, Partial, Queries, attend_to_all, merge, take
-
-
-@jax.custom_batching.custom_vmap
-def _largest_in_batch(count: Array) -> Array:
-    """Under `vmap`, a `switch` on each example's own count would run every branch."""
-    return count
-
-
-@_largest_in_batch.def_vmap
-def _(size: int, batched: list[bool], counts: Array) -> tuple[Array, bool]:
-    return _largest_in_batch(jnp.max(counts, initial=0)), False
-
-
-def _capacities(length: int) -> list[int]:
-    capacities = [32]
-    while capacities[-1] < length:
-        capacities.append(4 * capacities[-1])
-    return [*capacities[:-1], length]
 
 
 def add_global_tokens(
@@ -54,7 +35,4 @@ def add_global_tokens(
         special = attend_to_all(take(queries, rows), keys_for_global_queries, scoring)
         return jax.tree.map(lambda x, new: x.at[rows].set(new, mode="drop"), ordinary, special)
 
-    capacities = _capacities(len(key_list))
-    count = _largest_in_batch(is_global_key.sum())
-    branches = [jax.checkpoint(functools.partial(with_capacity, c)) for c in capacities]
-    return jax.lax.switch(jnp.sum(count > jnp.asarray(capacities)), branches)
+    return with_least_capacity(with_capacity, is_global_key.sum(), 32, len(key_list))

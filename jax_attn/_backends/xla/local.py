@@ -7,17 +7,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn import _dropout
-from jax_attn._backends import results
+from jax_attn._backends import results, segments
 from jax_attn._backends.operands import AXES, Frame, LocalData, LocalInputs, LocalSpec, sum_dtype
 from jax_attn._backends.xla.global_tokens import add_global_tokens
+from jax_attn._backends.xla.isolation import hand_nans_to_keys
 from jax_attn._backends.xla.loops import over_examples, require_known_sizes
 from jax_attn._backends.xla.softmax import Keys, Queries, attend_to_all, merge, normalize, take
-from jax_attn._backends.xla.windows import attend_in_windows
+from jax_attn._backends.xla.windows import attend_in_segments, attend_in_windows
 
 
 def local_attention(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tuple[Array, Array]:
     require_known_sizes(inputs)
-    out, lse = results.local_attention(inputs, spec, traced=False)
+    out, normalizers = results.local_attention(inputs, spec, traced=False)
+    lse = normalizers.update(shape=out.shape[:-1])
     if inputs.query.size == 0:
         return jnp.zeros_like(out), jnp.full_like(lse, -jnp.inf)
     one_example = functools.partial(_attend_example, spec=spec)
@@ -45,6 +47,10 @@ def _vectors(x: Array, real: Array) -> Array:
     return jnp.where(real[:, None, None], x, 0)
 
 
+def _keys_and_values(keys: Array, values: Array, real: Array) -> tuple[Array, Array]:
+    return hand_nans_to_keys(_vectors(keys, real), _vectors(values, real))
+
+
 def _codes(data: LocalData, side: int, position: tuple[Array | int, ...]) -> Array | None:
     if data.dropout_seeds is None:
         return None
@@ -54,7 +60,7 @@ def _codes(data: LocalData, side: int, position: tuple[Array | int, ...]) -> Arr
 def _additional_keys(vectors: Array, values: Array, data: LocalData) -> Keys:
     real = jnp.ones(len(vectors), bool) if data.additional_mask is None else data.additional_mask
     codes = _codes(data, 1, (_dropout.ADDITIONAL_PLANE, 0, jnp.arange(len(vectors))))
-    return Keys(_vectors(vectors, real), _vectors(values, real), real, None, None, codes)
+    return Keys(*_keys_and_values(vectors, values, real), real, None, None, codes)
 
 
 def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tuple[Array, Array]:
@@ -70,13 +76,12 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tu
     real_keys = ((key_at >= 0) & (key_at < extent[:, None])).all(0)
     if data.token_mask is not None:
         real_keys &= data.token_mask.ravel()
-    segments = None if data.segment_ids is None else data.segment_ids.ravel()
+    ids = None if data.segment_ids is None else data.segment_ids.ravel()
     keys = Keys(
-        _vectors(inputs.key, real_keys),
-        _vectors(inputs.value, real_keys),
+        *_keys_and_values(inputs.key, inputs.value, real_keys),
         real_keys,
         key_at[-1] if spec.axes[-1].causal else None,
-        segments,
+        ids,
         _codes(data, 1, _tokens_at(key_at, period)),
     )
 
@@ -88,7 +93,7 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tu
     queries = Queries(
         _vectors(inputs.query, real),
         query_at[-1],
-        take(segments, own_key),
+        take(ids, own_key),
         _codes(data, 0, _tokens_at(query_at, period)),
     )
 
@@ -96,9 +101,20 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tu
     if data.global_mask is not None:
         is_global_key = real_keys & data.global_mask.ravel()
         window_keys = window_keys._replace(real=real_keys & ~is_global_key)
-    partial = attend_in_windows(
-        queries, window_keys, inputs.bias, frames, data.dilations, spec, query_grid, key_grid
+    in_windows = functools.partial(
+        attend_in_windows,
+        queries,
+        window_keys,
+        inputs.bias,
+        frames,
+        data.dilations,
+        query_grid,
+        key_grid,
     )
+    if ids is not None and segments.may_save_work(spec, len(ids)):
+        partial = attend_in_segments(in_windows, spec, segments.bounds(ids, real_keys))
+    else:
+        partial = in_windows(spec)
 
     if data.global_mask is not None:
         is_global = real & take(is_global_key, own_key)
@@ -110,10 +126,8 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tu
             queries = queries._replace(
                 vectors=jnp.where(is_global[:, None, None], theirs, queries.vectors)
             )
-            their_keys = keys._replace(
-                vectors=_vectors(inputs.global_key, real_keys),
-                values=_vectors(inputs.global_value, real_keys),
-            )
+            vectors, values = _keys_and_values(inputs.global_key, inputs.global_value, real_keys)
+            their_keys = keys._replace(vectors=vectors, values=values)
         partial = add_global_tokens(
             partial, queries, is_global, keys, is_global_key, their_keys, spec.scoring
         )

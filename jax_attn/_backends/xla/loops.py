@@ -1,5 +1,6 @@
-"""Loops over examples and over chunks."""
+"""Loops over examples and over chunks, and branches on a traced size."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -67,3 +68,27 @@ def map_chunks(
     return join(
         jax.lax.map(jax.checkpoint(function, prevent_cse=False), split(items, steps)), length
     )
+
+
+@jax.custom_batching.custom_vmap
+def _largest_in_batch(count: jax.Array) -> jax.Array:
+    """Under `vmap`, a `switch` on each example's own count would run every branch."""
+    return count
+
+
+@_largest_in_batch.def_vmap
+def _(size: int, batched: list[bool], counts: jax.Array) -> tuple[jax.Array, bool]:
+    return _largest_in_batch(jnp.max(counts, initial=0)), False
+
+
+def with_least_capacity(
+    function: Callable[[int], Any], needed: jax.Array, least: int, most: int
+) -> Any:
+    """Gives `function(capacity)` for a static capacity that is `most`, or at least `needed`."""
+    capacities = [least]
+    while capacities[-1] < most:
+        capacities.append(4 * capacities[-1])
+    capacities[-1] = most
+    branches = [jax.checkpoint(functools.partial(function, c)) for c in capacities]
+    needed = _largest_in_batch(needed)
+    return jax.lax.switch(jnp.sum(needed > jnp.asarray(capacities, needed.dtype)), branches)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int32, UInt32
 
 from jax_attn import _dropout
 from jax_attn._backends.operands import Scoring
+from jax_attn._backends.xla import isolation
 from jax_attn._backends.xla.loops import map_chunks
 
 
@@ -30,7 +31,8 @@ class Keys(NamedTuple):
 class Partial(NamedTuple):
     """Sums of weights and of weighted values, where a weight is `exp(logit - peak)`.
 
-    `peak` cancels out of every result, so it carries no gradient.
+    `peak` cancels out of every result, so it carries no gradient. It is +inf for a query that has
+    met a NaN, whose sums are then finite and mean nothing.
     """
 
     sums: Float[Array, "queries heads value_dim"]
@@ -48,6 +50,16 @@ def _finite(peak: Array) -> Array:
     return jnp.where(peak == -jnp.inf, 0, peak)
 
 
+def _weights(logits: Array, peak: Array) -> Array:
+    return jnp.exp(isolation.replace(logits - _finite(peak), peak == jnp.inf, 0.0))
+
+
+def _capped(scores: Array, cap: float) -> Array:
+    is_nan = jnp.isnan(scores)
+    capped = cap * jnp.tanh(isolation.replace(scores, is_nan, 0.0) / cap)
+    return isolation.replace(capped, is_nan, jnp.inf)
+
+
 def attend(
     queries: Queries,
     keys: Keys,
@@ -60,21 +72,22 @@ def attend(
     # Not einsum, whose choice of operand order would transpose the scores.
     grouped = (queries.vectors * scoring.scale).swapaxes(0, 1)
     grouped = grouped.reshape(kv_heads, -1, grouped.shape[-1])
-    logits = (grouped @ keys.vectors.transpose(1, 2, 0)).reshape(heads, count, -1)
+    logits = isolation.dot_products(grouped, keys.vectors.transpose(1, 2, 0))
+    logits = logits.reshape(heads, count, -1)
     if scoring.softcap is not None:
-        logits = scoring.softcap * jnp.tanh(logits / scoring.softcap)
+        logits = _capped(logits, scoring.softcap)
     if bias is not None:
         logits += bias
 
-    visible = in_window & keys.real
+    visible = in_window & keys.real[None]
     if keys.positions is not None:
-        visible &= keys.positions <= queries.positions[:, None]
+        visible &= keys.positions[None] <= queries.positions[:, None]
     if keys.segments is not None and queries.segments is not None:
-        visible &= keys.segments == queries.segments[:, None]
+        visible &= keys.segments[None] == queries.segments[:, None]
     logits = jnp.where(visible, logits, -jnp.inf)
 
-    peak = jax.lax.stop_gradient(logits).max(-1)
-    weights = jnp.exp(logits - _finite(peak)[..., None])
+    peak = jax.lax.stop_gradient(jnp.where(jnp.isnan(logits), jnp.inf, logits)).max(-1)
+    weights = _weights(logits, peak[..., None])
     total = weights.sum(-1)
     if keys.codes is not None and queries.codes is not None:
         rate = scoring.dropout_rate
@@ -95,7 +108,7 @@ def attend_to_all(queries: Queries, keys: Keys, scoring: Scoring) -> Partial:
 
 def merge(a: Partial, b: Partial) -> Partial:
     peak = jnp.maximum(a.peak, b.peak)
-    of_a, of_b = jnp.exp(a.peak - _finite(peak)), jnp.exp(b.peak - _finite(peak))
+    of_a, of_b = _weights(a.peak, peak), _weights(b.peak, peak)
     return Partial(
         a.sums * of_a[..., None] + b.sums * of_b[..., None], a.total * of_a + b.total * of_b, peak
     )
@@ -105,7 +118,10 @@ def normalize(partial: Partial, real: Bool[Array, " queries"]) -> tuple[Array, A
     """The output and its log-sum-exp, which are 0 and -inf where a query sees nothing."""
     sees = real[:, None] & (partial.total != 0)
     total = jnp.where(sees, partial.total, 1)
+    is_spoiled = partial.peak == jnp.inf
+    out = isolation.with_finite_gradient(partial.sums) / total[..., None]
+    lse = isolation.replace(partial.peak, is_spoiled, 0.0) + jnp.log(total)
     return (
-        jnp.where(sees[..., None], partial.sums / total[..., None], 0),
-        jnp.where(sees, partial.peak + jnp.log(total), -jnp.inf),
+        jnp.where(sees[..., None], isolation.spoil(out, is_spoiled[..., None]), 0),
+        jnp.where(sees, isolation.spoil(lse, is_spoiled), -jnp.inf),
     )

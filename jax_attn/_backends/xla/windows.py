@@ -1,7 +1,8 @@
 """Attention within windows: each tile of queries against the halo of keys around it."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax import Array
 from jax_attn._backends.operands import AXES, LocalSpec
 from jax_attn._backends.sharding import repeat_heads
 from jax_attn._backends.xla.geometry import Halo, TiledAxis
-from jax_attn._backends.xla.loops import map_chunks
+from jax_attn._backends.xla.loops import map_chunks, with_least_capacity
 from jax_attn._backends.xla.softmax import Keys, Partial, Queries, attend, take
 
 Grid = tuple[int, ...]
@@ -53,7 +54,8 @@ def _from_tiles(x: Array, axes: Sequence[TiledAxis]) -> Array:
 def _tile_mask(halos: Sequence[Halo]) -> Array:
     """`[tile, halo]`."""
     a, b, c = (halo.in_window for halo in halos)
-    mask = a[:, None, None, :, None, None] & b[:, None, None, :, None] & c[:, None, None, :]
+    mask = a[:, None, None, :, None, None] & b[None, :, None, None, :, None]
+    mask &= c[None, None, :, None, None, :]
     return mask.reshape(len(a) * len(b) * len(c), -1)
 
 
@@ -131,9 +133,9 @@ def attend_in_windows(
     bias: Array | None,
     frames: Array,
     dilations: Array | None,
-    spec: LocalSpec,
     query_grid: Grid,
     key_grid: Grid,
+    spec: LocalSpec,
 ) -> Partial:
     """Tokens are in row-major order of their grids."""
     axes = _tile_axes(spec, query_grid, key_grid)
@@ -142,3 +144,19 @@ def attend_in_windows(
     tiles = jax.tree.map(lambda x: _to_tiles(x, axes), queries)
     partials = _attend_tiles(tiles, keys, bias, frames, spec, axes)
     return jax.tree.map(lambda x: _from_tiles(x, axes), partials)
+
+
+def attend_in_segments(
+    in_windows: Callable[[LocalSpec], Partial], spec: LocalSpec, bounds: Array
+) -> Partial:
+    """Narrows the windows to about the longest segment."""
+    *others, rule = spec.axes
+
+    def within(reach: int) -> Partial:
+        narrow = dataclasses.replace(
+            rule, before=min(rule.before, reach), after=min(rule.after, reach)
+        )
+        return in_windows(dataclasses.replace(spec, axes=(*others, narrow)))
+
+    longest = (bounds[:, 1] - bounds[:, 0]).max()
+    return with_least_capacity(within, longest, 128, min(max(rule.before, rule.after), len(bounds)))

@@ -80,7 +80,8 @@ def _custom_jvp(op: Op, *operands: Array) -> list[Array]:
         jaxpr = jax.make_jaxpr(symbolic)(custom.inputs, _pick(custom.inputs, custom.moving))
         outputs = custom.run(jaxpr, primals[0], [*primals[1], *_pick(tangents[1], custom.moving)])
         count = len(custom.outputs)
-        changes = dict(zip(custom.moved, outputs[count:], strict=True))
+        guarded = op.sizes.with_symbols(primals[0]).guard(outputs[count:])
+        changes = dict(zip(custom.moved, guarded, strict=True))
         return outputs[:count], [
             changes[i] if i in changes else np.zeros(outputs[i].shape, jax.float0)
             for i in range(count)
@@ -117,7 +118,7 @@ def _custom_vjp(op: Op, *operands: Array) -> list[Array]:
         sizes = op.sizes.with_symbols(symbols)
         by_operand = {
             i: sizes.fill(gradient, op.shapes[i])
-            for i, gradient in zip(custom.moving, gradients, strict=True)
+            for i, gradient in zip(custom.moving, sizes.guard(gradients), strict=True)
         }
         return None, [by_operand.get(i) for i in range(len(custom.inputs))]
 

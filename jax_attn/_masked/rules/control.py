@@ -32,8 +32,11 @@ def _scan(op: Op, *operands: Array) -> list[Array]:
         jax.lax.scan, length=op.sizes.extent(length), reverse=reverse, unroll=op.params["unroll"]
     )
 
+    # With no real step to repeat, whatever could be singular gets harmless operands.
+    sizes = op.sizes.live_where(op.sizes.value(length) > 0) if is_ragged(length) else op.sizes
+
     def step(carry: Sequence[Array], x: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-        results = evaluate(body, op.sizes, [*consts, *carry, *x])
+        results = evaluate(body, sizes, [*consts, *carry, *x])
         return results[:carries], results[carries:]
 
     if not is_ragged(length):
@@ -65,7 +68,10 @@ def _cond(op: Op, index: Array, *operands: Array) -> list[Array]:
                 "batched needs a default branch in platform_dependent on a ragged axis."
             )
         return evaluate(op.params["branches"][-1], op.sizes, operands)
-    branches = [functools.partial(evaluate, branch, op.sizes) for branch in op.params["branches"]]
+    branches = [
+        functools.partial(evaluate, branch, op.sizes.live_where(index == i))
+        for i, branch in enumerate(op.params["branches"])
+    ]
     return jax.lax.switch(index, branches, operands)
 
 

@@ -10,12 +10,12 @@ from jax import Array
 from jax.extend.core import Literal
 
 from jax_attn._backends.sharding import vary_over
-from jax_attn._masked.interpreter import Op, rule
+from jax_attn._masked.interpreter import FRAGILE, Op, rule
 from jax_attn._masked.sizes import HARMLESS, Dim, is_ragged, ragged_axes
 
 # These keep finite values finite, and have finite derivatives there.
 _TAME = """
-    abs add add_any and atan ceil clamp clz complex conj convert_element_type copy cos eq eq_to erf
+    abs add add_any and atan bend ceil clamp clz complex conj convert_element_type copy cos eq eq_to erf
     erfc floor ge gt imag is_finite le le_to logistic lt lt_to max min mul mulhi name ne neg not
     or population_count random_fold_in random_seed real reduce_precision round
     shift_left shift_right_arithmetic shift_right_logical sign sin stop_gradient sub tanh xor
@@ -27,6 +27,8 @@ _WILD = """
     expm1 igamma igamma_grad_a igammac integer_pow lgamma log log1p log2 nextafter one_minus_square
     polygamma pow regularized_incomplete_beta rem rsqrt select_n sinh sqrt square tan zeta
 """
+
+FRAGILE.update({*_WILD.split(), "check_preconditions"} - {"select_n"})
 
 
 def _is_tame(op: Op) -> bool:
@@ -58,6 +60,8 @@ def _elementwise(op: Op, *operands: Array) -> Array:
     def guard(x: Array, variable: Any) -> Array:
         if isinstance(variable, Literal) or not jnp.issubdtype(x.dtype, jnp.inexact):
             return x
+        if op.sizes.is_live is not None and op.name in FRAGILE:
+            x = jnp.where(op.sizes.is_live, x, HARMLESS)
         if is_tame:
             return _before_broadcast(op, x, dict(enumerate(variable.aval.shape)))
         whole = jnp.broadcast_to(x, op.sizes.shape(op.out_shape))
@@ -65,6 +69,13 @@ def _elementwise(op: Op, *operands: Array) -> Array:
 
     result = op.bind(*map(guard, operands, op.equation.invars))
     return result if is_tame else op.clean(result)
+
+
+@rule("check_preconditions")
+def _check(op: Op, verdicts: Array) -> Array:
+    if op.sizes.is_live is not None:
+        verdicts = jnp.where(op.sizes.is_live, verdicts, 0)
+    return op.bind(op.sizes.fill(verdicts, op.out_shape))
 
 
 @rule("pvary")
@@ -85,8 +96,6 @@ def _create(op: Op) -> Array:
 
 @rule("dim_as_value")
 def _size(op: Op) -> Array:
-    for source in op.sizes.fragile.values():
-        op.sizes.require_sound(source, "using a size as a number")
     return jnp.asarray(op.sizes.value(op.params["dim"]), op.out_dtype)
 
 

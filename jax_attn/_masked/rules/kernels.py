@@ -13,10 +13,6 @@ from jax_attn._backends.primitives import KernelPrimitive
 from jax_attn._masked.interpreter import Op, rule
 from jax_attn._masked.sizes import Dim, ragged_axes
 
-# Replaces the -inf of a padded query's log-sum-exp. With fewer queries than keys, the backward pass
-# may take such a query for real, and must then find weights of 0.
-_LARGE = 1e30
-
 
 def _trees(op: Op, operands: Sequence[Array]) -> tuple[Any, Any]:
     """The primitive's arguments, and its inputs' symbolic types."""
@@ -49,8 +45,10 @@ def _local(primitive: KernelPrimitive, op: Op, *operands: Array) -> list[Array]:
     results = _call(op, primitive, inputs, data, *others)
     if others:
         return results
-    out, lse = results
-    return [out, op.sizes.fill(lse, op.out_shapes[1], _LARGE)]
+    # With fewer queries than keys, the backward pass may take a padded query for real. It must then
+    # find that this one sees nothing.
+    out, normalizers, *remainder = results
+    return [out, op.sizes.fill(normalizers, op.out_shapes[1]), *remainder]
 
 
 def _recurrence(primitive: KernelPrimitive, op: Op, *operands: Array) -> list[Array]:

@@ -14,17 +14,12 @@ from jax_attn._masked.sizes import Dim, Sizes, along, is_ragged, ragged_axes
 
 
 def require_within(op: Op, axis: int, needed: Dim) -> None:
-    """JAX checks a slice's bounds assuming that no example is empty."""
-    size, results = op.shapes[0][axis], ragged_axes(op.out_shape)
-
-    def holds(sizes: Sizes) -> Any:
-        fits = sizes.true(size) >= sizes.value(needed)
-        for result in results:
-            fits |= sizes.value(op.out_shape[result]) <= 0
-        return fits
-
-    if is_ragged(size - needed) or size - needed < 0:
-        op.sizes.require(holds, f"{op.name} needs {size} to be at least {needed}")
+    """The trace left this to the rules. An example whose result is empty reads nothing."""
+    size = op.shapes[0][axis]
+    if is_ragged(size - needed):
+        is_empty = (f"(({op.out_shape[a]}) <= 0)" for a in ragged_axes(op.out_shape))
+        condition = " | ".join([f"(({size}) >= ({needed}))", *is_empty])
+        op.sizes.scope.require(condition, f"{op.name} needs {size} to be at least {needed}")
 
 
 @rule("rev")
@@ -41,6 +36,8 @@ def _slice(op: Op, x: Array) -> Array:
     op.require_fixed(strides)
     for axis, start in enumerate(op.params["start_indices"]):
         require_within(op, axis, op.params["limit_indices"][axis])
+        if is_ragged(start):
+            op.sizes.scope.require(f"({start}) >= 0", f"slice needs {start} to be at least 0")
         length = max((op.sizes.extent(op.out_shape[axis]) - 1) * strides[axis] + 1, 0)
         x = op.sizes.window(x, axis, start, length)
     return op.clean(jax.lax.slice(x, (0,) * x.ndim, x.shape, strides))
@@ -77,9 +74,7 @@ def _pad(op: Op, x: Array, value: Array) -> Array:
     config = op.params["padding_config"]
     op.require_fixed([between for _, _, between in config])
     x = jax.lax.pad(op.sizes.fill(x, op.shapes[0], value), value, [(0, 0, c[2]) for c in config])
-    for axis, (before, _, between) in enumerate(config):
-        if between:
-            require_within(op, axis, 1)
+    for axis, (before, _, _) in enumerate(config):
         x = op.sizes.window(x, axis, -before, op.sizes.extent(op.out_shape[axis]), value)
     return op.clean(x)
 

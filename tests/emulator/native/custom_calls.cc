@@ -58,11 +58,20 @@ XLA_FFI_Error* make_error(const XLA_FFI_Api* api, const std::string& message) {
 // Gives the first fault, or nothing.
 std::string replay(const Graph& graph) {
   if (!graph.refusal.empty()) return graph.refusal;
-  if (graph.nodes.empty()) return "the captured graph is empty";
+  if (graph.is_captured && graph.nodes.empty()) return "the captured graph is empty";
   for (const auto& node : graph.nodes) {
     if (std::string fault = node(); !fault.empty()) return fault;
   }
   return "";
+}
+
+bool joins_graphs(XLA_FFI_Handler* handler, XLA_FFI_CallFrame frame) {
+  XLA_FFI_Metadata metadata = {};
+  metadata.struct_size = XLA_FFI_Metadata_STRUCT_SIZE;
+  XLA_FFI_Metadata_Extension question = {
+      {XLA_FFI_Metadata_Extension_STRUCT_SIZE, XLA_FFI_Extension_Metadata, nullptr}, &metadata};
+  frame.extension_start = &question.extension_base;
+  return !handler(&frame) && metadata.traits & XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE;
 }
 
 XLA_FFI_Error* run(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* original) {
@@ -88,10 +97,15 @@ XLA_FFI_Error* run(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* original) {
   frame.args.args = args.data();
   frame.rets.rets = rets.data();
   machine.graph = {};
-  if (XLA_FFI_Error* error = handler(&frame)) return error;
+  machine.graph.is_captured = joins_graphs(handler, frame);
 
-  // A graph runs after its capture, so a handler that read an operand has found NaN there.
-  for (const DeviceBuffer& operand : operands) operand.fill();
+  // A graph runs after its capture, so a handler that reads an operand finds NaN there.
+  const auto fill_operands = [&] {
+    for (const DeviceBuffer& operand : operands) operand.fill();
+  };
+  if (!machine.graph.is_captured) fill_operands();
+  if (XLA_FFI_Error* error = handler(&frame)) return error;
+  if (machine.graph.is_captured) fill_operands();
   if (const std::string fault = replay(machine.graph); !fault.empty()) {
     return make_error(original->api, fault);
   }

@@ -42,6 +42,7 @@ struct Launch {
 
 // What a handler has put on XLA's stream.
 struct Graph {
+  bool is_captured = true;  // unless the handler has not offered to join graphs
   std::vector<std::function<std::string()>> nodes;  // each runs, and gives its fault or nothing
   std::string refusal;                              // why the capture is void, if it is
 };

@@ -48,7 +48,8 @@ XLA_FFI_DEFINE_HANDLER(planted, run_planted,
                            .Ctx<ffi::PlatformStream<cudaStream_t>>()
                            .Arg<ffi::Buffer<ffi::F32>>()
                            .Ret<ffi::Buffer<ffi::F32>>()
-                           .Attr<int32_t>("bug"));
+                           .Attr<int32_t>("bug"),
+                       {ffi::Traits::kCmdBufferCompatible});
 
 void configure(int architecture, int code_architecture, int multiprocessors, int block_shared,
                int reserved_shared, bool counts_conflicts, std::optional<int64_t> last_blocks,

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <utility>
 
 #include "cuda/local/pass.h"
 #include "tests/emulator/native/block.h"
@@ -164,9 +165,30 @@ cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t 
   return cudaSuccess;
 }
 
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+  if (is_chosen_to_fail()) return cudaErrorUnknown;
+  if (stream != machine.stream()) return emulator::refuse_stream();
+  machine.graph.nodes.push_back([=]() -> std::string {
+    if (emulator::mark_written(to, bytes) == (kind == cudaMemcpyDeviceToHost)) {
+      return "a copy whose kind does not suit its target";
+    }
+    std::memcpy(to, from, bytes);
+    return "";
+  });
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t) {
+  if (machine.graph.is_captured) return refuse("cudaStreamSynchronize");
+  for (const auto& node : std::exchange(machine.graph.nodes, {})) {
+    if (!node().empty()) return cudaErrorInvalidValue;
+  }
+  return cudaSuccess;
+}
+
 cudaError_t cudaMalloc(void**, size_t) { return refuse("cudaMalloc"); }
 cudaError_t cudaFree(void*) { return refuse("cudaFree"); }
 cudaError_t cudaMemcpy(void*, const void*, size_t, cudaMemcpyKind) { return refuse("cudaMemcpy"); }
 cudaError_t cudaStreamQuery(cudaStream_t) { return refuse("cudaStreamQuery"); }
-cudaError_t cudaStreamSynchronize(cudaStream_t) { return refuse("cudaStreamSynchronize"); }
 cudaError_t cudaDeviceSynchronize() { return refuse("cudaDeviceSynchronize"); }
