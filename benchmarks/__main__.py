@@ -3,7 +3,17 @@ import os
 
 import jax
 
-from benchmarks import against_peers, encoder, features, masked, scaling, shapes, speed, threads
+from benchmarks import (
+    against_peers,
+    encoder,
+    features,
+    masked,
+    packed,
+    scaling,
+    shapes,
+    speed,
+    threads,
+)
 from benchmarks.gpu import attention, recurrence
 from benchmarks.rivals import FAILED
 from jax_attn._backends import extension, selection
@@ -11,6 +21,7 @@ from jax_attn._backends import extension, selection
 CPU_TABLES = {
     "speed": speed,
     "features": features,
+    "packed": packed,
     "shapes": shapes,
     "scaling": scaling,
     "masked": masked,

@@ -6,7 +6,6 @@
 
 #include "cuda/local/bias_gradient.cuh"
 #include "cuda/local/features.cuh"
-#include "cuda/local/isolation.cuh"
 #include "cuda/local/walk.cuh"
 
 namespace jax_attn::cuda {
@@ -15,14 +14,17 @@ template <class C>
 class Backward {
  public:
   JAX_ATTN_DEVICE Backward(const Pass& pass, Shared<C>& shared)
-      : pass_(pass), shared_(shared), rows_(pass, shared), features_(pass, rows_) {}
+      : pass_(pass),
+        shared_(shared),
+        rows_(pass, shared),
+        features_(pass, shared, rows_),
+        isolation_(shared) {}
 
   JAX_ATTN_DEVICE void run() {
     if constexpr (!kRowsAreKeys) {
       unrolled<Pairs::kRows>([&](int r) { row_statistics_[r] = rows_.statistics(r); });
     }
     const auto each_tile = [&](const TokenSet& leg, Stage<C>& stage, TileMask<C> mask) {
-      isolation_.screen(shared_, stage, mask);
       const bool is_empty = mask.is_empty();
       if (!is_empty) visit(leg, stage, mask);
       if constexpr (kMaySumBias) {
@@ -35,7 +37,7 @@ class Backward {
     do {
       d_rows_ = {};
       d_values_ = {};
-      walk(pass_, shared_, rows_, each_tile);
+      walk(pass_, shared_, rows_, isolation_, each_tile);
     } while (starts_to_isolate());
     unrolled<Pairs::kRows>([&](int r) {
       float one = isolation_.spoil(r, 1);
@@ -93,7 +95,7 @@ class Backward {
       }
       features_.add_bias(weights, leg, stage.traits);
     }
-    mask.hide(weights, rows_.traits);
+    mask.hide(weights, rows_);
     weights.for_each([&](float& x, int r, int j) {
       const QueryStatistics query = statistics(stage, r, j);
       x = ptx::exp2(fmaf(x - query.top, kLog2E, -query.log2_total));

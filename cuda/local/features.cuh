@@ -13,8 +13,8 @@ class Features {
   using Pairs = typename C::Pairs;
   using Columns = ColumnTraits<C::kColumns>;
 
-  JAX_ATTN_DEVICE Features(const Pass& pass, const Rows<C>& rows)
-      : problem_(pass.problem), row_(rows.traits) {}
+  JAX_ATTN_DEVICE Features(const Pass& pass, const Shared<C>& shared, const Rows<C>& rows)
+      : problem_(pass.problem), shared_(shared), row_(rows.traits) {}
 
   JAX_ATTN_DEVICE bool has_softcap() const { return problem_.score.softcap != 0; }
   JAX_ATTN_DEVICE bool has_dropout() const { return problem_.dropout_seeds; }
@@ -37,7 +37,8 @@ class Features {
     const uint32_t count = static_cast<uint32_t>(problem_.bias_count());
     const float* table = problem_.inputs.bias + int64_t{columns.query_head} * count;
     uint32_t labels[Pairs::kRows];
-    unrolled<Pairs::kRows>([&](int r) { labels[r] = Rows<C>::of_row(r, row_.bias_label); });
+    unrolled<Pairs::kRows>(
+        [&](int r) { labels[r] = shared_.bias_labels[C::first_row() + Pairs::row(r)]; });
     scores.for_each([&](float& score, int r, int j) {
       score += table[min(labels[r] + columns.bias_labels[Pairs::column(j)], count - 1)];
     });
@@ -68,6 +69,7 @@ class Features {
 
  private:
   const LocalAttention& problem_;
+  const Shared<C>& shared_;
   const Traits row_;
 };
 

@@ -1,7 +1,6 @@
 // The forward pass.
 #pragma once
 
-#include "cuda/local/isolation.cuh"
 #include "cuda/local/softmax.cuh"
 #include "cuda/local/walk.cuh"
 
@@ -10,15 +9,14 @@ namespace jax_attn::cuda {
 template <class C>
 JAX_ATTN_DEVICE void attend(const Pass& pass, Shared<C>& shared) {
   const Rows<C> queries(pass, shared);
-  const Features<C> features(pass, queries);
+  const Features<C> features(pass, shared, queries);
   const float scale = pass.problem.score.scale;
   // The plain kernels leave the scale to the softmax, where it costs nothing.
   Softmax<C> softmax(C::kGeneral ? 1 : scale, shared.softmax);
   typename C::Sums out;
-  Isolation<C> isolation;
+  Isolation<C> isolation(shared);
 
   const auto visit = [&](const TokenSet& keys, Stage<C>& stage, TileMask<C> mask) {
-    isolation.screen(shared, stage, mask);
     if (mask.is_empty()) return;
     auto scores = dot_products<typename C::Math, C::kBands, false>(shared.rows[0], C::first_row(),
                                                                    stage.tiles[0]);
@@ -27,7 +25,7 @@ JAX_ATTN_DEVICE void attend(const Pass& pass, Shared<C>& shared) {
       if (features.has_softcap()) features.cap(scores, [](float, int, int) {});
       features.add_bias(scores, keys, stage.traits);
     }
-    mask.hide(scores, queries.traits);
+    mask.hide(scores, queries);
     softmax.update(scores, out);
     if constexpr (C::kGeneral) {
       if (features.has_dropout()) {
@@ -41,7 +39,7 @@ JAX_ATTN_DEVICE void attend(const Pass& pass, Shared<C>& shared) {
   do {
     softmax.start();
     out = {};
-    walk(pass, shared, queries, visit);
+    walk(pass, shared, queries, isolation, visit);
   } while (isolation.turns_on(out));
 
   unrolled<C::Pairs::kRows>([&](int r) {

@@ -9,26 +9,31 @@
 
 namespace jax_attn::cuda {
 
+// The whole block calls each method.
 template <class C>
 class Isolation {
  public:
-  JAX_ATTN_DEVICE bool is_on() const { return state_ != State::kOff; }
+  JAX_ATTN_DEVICE explicit Isolation(Shared<C>& shared) : shared_(shared) {}
 
-  // For the whole block, after a walk. Tells whether to walk again.
+  JAX_ATTN_DEVICE bool is_on() const { return is_on_; }
+
+  // After a walk. Tells whether to walk again.
   template <class... Sums>
   JAX_ATTN_DEVICE bool turns_on(Sums&... sums) {
-    if (is_on()) return false;
     float nans[C::Pairs::kRows] = {};
     (sums.for_each([&](float x, int r, int) { nans[r] = fmaf(x, 0, nans[r]); }), ...);
     unrolled<C::Pairs::kRows - 1>([&](int r) { nans[0] += nans[r + 1]; });
-    if (__syncthreads_or(nans[0] != 0)) state_ = State::kOn;
-    return is_on();
+    // The vote shows ptxas that the walk is still uniform, which saves registers in its loop.
+    if (!__any_sync(kAllLanes, __syncthreads_or(nans[0] != 0)) || is_on_) return false;
+    if (C::is_keeper()) shared_.is_exposed[C::own_row()] = false;
+    return is_on_ = true;
   }
 
-  // For the whole block, before it uses a stage.
-  JAX_ATTN_DEVICE void screen(Shared<C>& shared, Stage<C>& stage, TileMask<C> mask) {
+  // For a stage that is on its way. The next barrier publishes the result.
+  JAX_ATTN_DEVICE void screen(Stage<C>& stage) const {
     static_assert(C::kColumns <= C::kThreads);
-    if (!is_on()) return;
+    wait_for_copies();
+    __syncthreads();
     const int column = ptx::thread_index();
     bool is_spoiled = false;
     if (column < C::kColumns) {
@@ -38,22 +43,22 @@ class Isolation {
       if constexpr (C::kRowsAreKeys) is_spoiled &= !stage.statistics[column].is_idle();
     }
     const unsigned found = __ballot_sync(kAllLanes, is_spoiled);
-    if (lane() == 0 && column < C::kColumns) shared.spoiled_columns[warp()] = found;
-    __syncthreads();
-    typename C::Bits spoiled = shared.spoiled_columns[0];
-    if constexpr (C::kColumns > 32) spoiled |= uint64_t{shared.spoiled_columns[1]} << 32;
-    if (mask.bits & spoiled) state_ = State::kExposed;
+    if (lane() == 0 && column < C::kColumns) stage.spoiled_columns[warp()] = found;
   }
 
-  // NaN if a fragment's row r has seen a column that was zeroed, and otherwise `factor`.
+  // Notes the rows that see a column that `screen` has zeroed.
+  JAX_ATTN_DEVICE void expose(const Stage<C>& stage, TileMask<C> mask) const {
+    typename C::Bits spoiled = stage.spoiled_columns[0];
+    if constexpr (C::kColumns > 32) spoiled |= uint64_t{stage.spoiled_columns[1]} << 32;
+    if (C::is_keeper() && (mask.bits & spoiled)) shared_.is_exposed[C::own_row()] = true;
+  }
+
+  // After the last walk: NaN if a fragment's row r is one of those, and otherwise `factor`.
   JAX_ATTN_DEVICE float spoil(int r, float factor) const {
-    return __ballot_sync(kAllLanes, state_ == State::kExposed) >> C::Pairs::row(r) & 1 ? NAN
-                                                                                       : factor;
+    return is_on_ && shared_.is_exposed[C::first_row() + C::Pairs::row(r)] ? NAN : factor;
   }
 
  private:
-  enum class State { kOff, kOn, kExposed };  // the last is for the lane's own row
-
   JAX_ATTN_DEVICE static bool is_finite(uint32_t word) {
     // The largest floats round to an infinity in TF32.
     if (C::Math::kBytes == 4) return (word & 0x7fffffff) < 0x7f7ff000;
@@ -77,7 +82,8 @@ class Isolation {
     return has_any;
   }
 
-  State state_ = State::kOff;
+  Shared<C>& shared_;
+  bool is_on_ = false;
 };
 
 }  // namespace jax_attn::cuda

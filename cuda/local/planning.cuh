@@ -131,7 +131,7 @@ JAX_ATTN_DEVICE void plan_axis(const SetAxis<C::kGeneral>& rows, const Cut& cut,
 // Called by threads 0 to 2. Parts vary fastest with `index`, then the last axis's tiles.
 template <class C>
 JAX_ATTN_DEVICE void plan_item(const Pass& pass, uint32_t index, Item& item) {
-  const int a = threadIdx.x;
+  const int a = ptx::thread_index();
   const Head head = find_head<C>(pass);
   const SetAxis<C::kGeneral> rows = {pass, pass.rows, head.example, a,
                                      pass.problem.frame(head.example, a)};

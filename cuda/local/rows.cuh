@@ -10,7 +10,8 @@ template <class C>
 class Rows {
  public:
   // Starts to copy the rows' vectors.
-  JAX_ATTN_DEVICE Rows(const Pass& pass, Shared<C>& shared) : pass_(pass), item_(shared.item) {
+  JAX_ATTN_DEVICE Rows(const Pass& pass, Shared<C>& shared)
+      : pass_(pass), item_(shared.item), is_real_(shared.is_real) {
     const Token<C::kGeneral> token = row_token<C::kGeneral>(pass, item_, C::own_row());
     bool is_present = true;
     unrolled<kAxes>([&](int a) {
@@ -20,10 +21,12 @@ class Rows {
     if constexpr (C::kGeneral) {
       const uint32_t query_head = query_head_number(pass, item_.head);
       if (is_present) traits = read_traits(pass, item_, pass.rows, token, query_head);
+      if (C::is_keeper()) shared.bias_labels[C::own_row()] = traits.bias_label;
     } else {
       traits.is_real = is_present;
     }
     index_ = traits.is_real ? token.index : kNoToken;
+    if (C::is_keeper()) shared.is_real[C::own_row()] = traits.is_real;
 
     // Warps that share rows fetch one array each.
     constexpr int kArrays = C::kRowArrays / C::kShares;
@@ -34,6 +37,9 @@ class Rows {
   }
 
   Traits traits;
+
+  // For a row's keeper, and after a barrier for any lane.
+  JAX_ATTN_DEVICE bool is_real() const { return is_real_[C::own_row()]; }
 
   JAX_ATTN_DEVICE int member(int a) const { return pass_.rows.shape.offset(C::own_row(), a); }
 
@@ -97,10 +103,10 @@ class Rows {
 
   // Found again from shared memory, to keep no registers busy until now.
   JAX_ATTN_DEVICE Target find_target(int r, int part) const {
-    const auto token = row_token<C::kGeneral>(pass_, item_, C::first_row() + C::Pairs::row(r));
+    const int number = C::first_row() + C::Pairs::row(r);
+    const auto token = row_token<C::kGeneral>(pass_, item_, number);
     const RowResults& results = pass_.results;
-    Target target = {token.index != kNoToken, of_row(r, int{traits.is_real}) != 0, item_.parts > 1,
-                     0};
+    Target target = {token.index != kNoToken, is_real_[number] != 0, item_.parts > 1, 0};
     if (target.is_partial) {
       const bool is_listed = C::kGeneral && pass_.rows.layout == Layout::kGlobal;
       const int row = is_listed ? token.ranks[2] - item_.first_listed : token.index;
@@ -116,6 +122,7 @@ class Rows {
 
   const Pass& pass_;
   const Item& item_;
+  const uint32_t* is_real_;
   int index_;
 };
 

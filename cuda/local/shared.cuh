@@ -54,6 +54,18 @@ struct alignas(8) ColumnTraits {
   uint32_t query_head;  // among those of all examples
 };
 
+// Apart, so that a thread need not hold the baselines while it finds the probabilities.
+template <int kColumns>
+struct ColumnStatistics {
+  float2 exponents[kColumns];  // top and log2_total
+  float baselines[kColumns];
+
+  JAX_ATTN_DEVICE QueryStatistics operator[](int column) const {
+    const float2 exponent = exponents[column];
+    return {exponent.x, exponent.y, baselines[column], 0};
+  }
+};
+
 struct Unused {};
 
 template <bool kNeeded, class T>
@@ -64,7 +76,8 @@ template <class C>
 struct Stage {
   SharedTile<C::kColumns, C::kRowBytes> tiles[2];
   typename C::Bits in_window[C::kRows];
-  alignas(16) Optional<C::kRowsAreKeys, QueryStatistics[C::kColumns]> statistics;
+  uint32_t spoiled_columns[2];  // see isolation.cuh
+  alignas(16) Optional<C::kRowsAreKeys, ColumnStatistics<C::kColumns>> statistics;
   Optional<C::kGeneral, ColumnTraits<C::kColumns>> traits;
   // A key's code depends on the query head, which changes as the walk goes on.
   Optional<C::kGeneral && C::kRowsAreKeys, uint32_t[C::kRows]> row_dropout_codes;
@@ -86,13 +99,15 @@ using SoftmaxState = float2[C::Pairs::kRows][C::kThreads];
 template <class C>
 using PairTable = float[C::kRows][C::kColumns + 8];
 
+// What is seldom needed lies here too, since the largest kernels have no register to spare.
 template <class C>
 struct Shared {
   SharedTile<C::kRows, C::kRowBytes> rows[C::kRowArrays];
   Item item;
   Sights<C> sights;
-  Corner corners[2];            // of the tile to fetch next, and of the one after it, in turns
-  uint32_t spoiled_columns[2];  // see isolation.cuh
+  Corner corners[2];  // of the tile to fetch next, and of the one after it, in turns
+  uint32_t is_real[C::kRows], is_exposed[C::kRows];  // for the second, see isolation.cuh
+  Optional<C::kGeneral, uint32_t[C::kRows]> bias_labels;
   Optional<C::kGeneral && C::kRole == Role::kQueryGradient, PairTable<C>> logit_gradients;
   Optional<C::kRole == Role::kForward, SoftmaxState<C>> softmax;
   Stage<C> stages[2];  // a launch may leave out the second

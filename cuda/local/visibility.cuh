@@ -32,8 +32,8 @@ class TileMask {
 
   // Sets the logits of hidden pairs to -inf. Rows that are not real are discarded later, so they do
   // not make a tile partial.
-  JAX_ATTN_DEVICE void hide(typename C::Pairs& logits, const Traits& row) const {
-    if (__all_sync(kAllLanes, bits == kFull || !row.is_real)) return;
+  JAX_ATTN_DEVICE void hide(typename C::Pairs& logits, const Rows<C>& rows) const {
+    if (__all_sync(kAllLanes, bits == kFull || !rows.is_real())) return;
     for_each_pair([&](bool attends, int r, int j) {
       if (!attends) logits(r, j) = -kInfinity;
     });
@@ -64,9 +64,10 @@ class TileMask {
 template <class C>
 JAX_ATTN_DEVICE void find_sight(const Pass& pass, int leg, const Rows<C>& rows, Shared<C>& shared) {
   const Item& item = shared.item;
+  const bool is_real = rows.is_real();
   const auto find = [&](int a) {
     Range ranks = {0, 0};
-    if (rows.traits.is_real) {
+    if (is_real) {
       ranks = reach<C>(pass, item.head.example, pass.legs[leg], a, item.rows[a], rows.member(a));
     }
     const Run run = item.legs[leg].runs[a];

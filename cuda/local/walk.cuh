@@ -1,33 +1,36 @@
 // The walk over an item's column tiles, which copies each while the one before it is in use.
 #pragma once
 
-#include "cuda/local/visibility.cuh"
+#include "cuda/local/isolation.cuh"
 
 namespace jax_attn::cuda {
 
-// How many of a leg's tiles fall to an item's part, and where the first of them starts. A leg's
-// tiles are counted from the corner of the rows' halo, for one query head after another.
+// How many of a leg's tiles fall to an item's part. Thread 0 notes where the first of them starts.
+// A leg's tiles are counted from the corner of the rows' halo, for one query head after another.
 template <class C>
-JAX_ATTN_DEVICE uint32_t first_tile(const Item& item, const Leg& leg, const TileShape& shape,
-                                    Corner& corner) {
-  uint32_t tiles[kAxes];
-  unrolled<kAxes>(
-      [&](int a) { tiles[a] = (leg.runs[a].count + shape.size(a) - 1) >> shape.bits[a]; });
-  const uint32_t count = tiles[0] * tiles[1] * tiles[2] * (C::kRowsAreKeys ? item.query_heads : 1);
-  corner = {};
-  if (item.parts == 1 || count == 0) return count;
-
-  const uint32_t share = (count + item.parts - 1) / item.parts;
-  const uint32_t first = min(share * item.part, count);
-  uint32_t rest = first;
-  unrolled<kAxes>([&](int i) {
-    const int a = kAxes - 1 - i;
-    const bool is_outermost = a == 0 && !C::kRowsAreKeys;
-    corner.members[a] = (is_outermost ? rest : rest % tiles[a]) << shape.bits[a];
-    rest = is_outermost ? 0 : rest / tiles[a];
-  });
-  corner.head = rest;
-  return min(count - first, share);
+JAX_ATTN_DEVICE uint32_t first_tile(Shared<C>& shared, int l, const TileShape& shape) {
+  const Item& item = shared.item;
+  const auto tiles = [&](int a) -> uint32_t {
+    return (item.legs[l].runs[a].count + shape.size(a) - 1) >> shape.bits[a];
+  };
+  uint32_t first = 0;
+  uint32_t count = tiles(0) * tiles(1) * tiles(2) * (C::kRowsAreKeys ? item.query_heads : 1);
+  if (item.parts > 1) {
+    const uint32_t share = (count + item.parts - 1) / item.parts;
+    first = min(share * item.part, count);
+    count = min(count - first, share);
+  }
+  if (threadIdx.x == 0) {
+    Corner& corner = shared.corners[count % 2] = {};
+#pragma unroll 1
+    for (int a = kAxes - 1; a >= 0 && first > 0; --a) {
+      const uint32_t along = tiles(a);
+      corner.members[a] = first % along << shape.bits[a];
+      first /= along;
+    }
+    corner.head = first;
+  }
+  return count;
 }
 
 template <class C>
@@ -85,8 +88,9 @@ JAX_ATTN_DEVICE void fetch(const Pass& pass, const Shared<C>& shared, const Rows
   if constexpr (C::kRowsAreKeys) {
     const int64_t entry = entry_of(item.head, set, index, pass.problem.heads) + head;
     if (lane() < kCount) {
-      start_copy<uint4>(stage.statistics + number, pass.scratch.statistics + entry,
-                        index != kNoToken);
+      const QueryStatistics* own = pass.scratch.statistics + entry;
+      start_copy<uint2>(stage.statistics.exponents + number, &own->top, index != kNoToken);
+      start_copy<uint32_t>(stage.statistics.baselines + number, &own->baseline, index != kNoToken);
     }
   }
   const Source sources[] = {leg.sources[0].later_head(head), leg.sources[1].later_head(head)};
@@ -97,23 +101,21 @@ JAX_ATTN_DEVICE void fetch(const Pass& pass, const Shared<C>& shared, const Rows
 // Calls `visit(columns, stage, mask)` on the whole block for each tile of each leg. The rows'
 // vectors have arrived by then.
 template <class C, class Visit>
-JAX_ATTN_DEVICE void walk(const Pass& pass, Shared<C>& shared, const Rows<C>& rows, Visit visit) {
+JAX_ATTN_DEVICE void walk(const Pass& pass, Shared<C>& shared, const Rows<C>& rows,
+                          const Isolation<C>& isolation, Visit visit) {
   const Item& item = shared.item;
   const bool overlaps = pass.stages == 2;
-  int legs = 1;
-  if constexpr (C::kGeneral) legs = __syncthreads_or(rows.traits.is_real) ? pass.leg_count : 0;
+  if (C::kGeneral && !__syncthreads_or(C::is_keeper() && rows.is_real())) return wait_for_copies();
 
 #pragma unroll 1
-  for (int l = 0; l < legs; ++l) {
+  for (int l = 0; l < (C::kGeneral ? pass.leg_count : 1); ++l) {
     const TokenSet& columns = pass.legs[l];
     if (C::is_keeper()) find_sight(pass, l, rows, shared);
-    Corner first;
-    unsigned left = first_tile<C>(item, item.legs[l], columns.shape, first);
-    if (threadIdx.x == 0) shared.corners[left % 2] = first;
+    unsigned left = first_tile(shared, l, columns.shape);
     int fetched = -1;  // the stage that is on its way
 
 #pragma unroll 1
-    while (left > 0 || fetched >= 0) {
+    do {
       const int ready = fetched;
       if (ready >= 0) wait_for_copies();
       // One barrier publishes the tile that is ready and retires the one before it.
@@ -126,18 +128,20 @@ JAX_ATTN_DEVICE void walk(const Pass& pass, Shared<C>& shared, const Rows<C>& ro
         fetch(pass, shared, rows, l, corner, shared.stages[fetched]);
         if (threadIdx.x == 0) shared.corners[left % 2] = next_tile<C>(pass, item, l, corner);
       }
-      if (ready < 0) continue;
-
-      Stage<C>& stage = shared.stages[ready];
-      TileMask<C> mask = {stage.in_window[C::own_row()]};
-      if constexpr (C::kGeneral) {
-        const bool has_segments = pass.problem.segment_ids &&
-                                  columns.layout != Layout::kAdditional &&
-                                  pass.rows.layout != Layout::kAdditional;
-        mask.restrict_to(stage.traits, rows.traits, has_segments);
+      if (ready >= 0) {
+        Stage<C>& stage = shared.stages[ready];
+        TileMask<C> mask = {stage.in_window[C::own_row()]};
+        if constexpr (C::kGeneral) {
+          const bool has_segments = pass.problem.segment_ids &&
+                                    columns.layout != Layout::kAdditional &&
+                                    pass.rows.layout != Layout::kAdditional;
+          mask.restrict_to(stage.traits, rows.traits, has_segments);
+        }
+        if (isolation.is_on()) isolation.expose(stage, mask);
+        visit(columns, stage, mask);
       }
-      visit(columns, stage, mask);
-    }
+      if (isolation.is_on() && fetched >= 0) isolation.screen(shared.stages[fetched]);
+    } while (left > 0 || fetched >= 0);
   }
   // With no tile at all, the rows are still on their way.
   wait_for_copies();

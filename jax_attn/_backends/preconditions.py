@@ -7,6 +7,7 @@ Where none can run, the example's results and their gradients become NaN.
 
 import functools
 import re
+import traceback
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ from jax.interpreters import batching, mlir
 
 from jax_attn._backends import extension
 from jax_attn._backends.custom_call import PRECONDITIONS
-from jax_attn._backends.sharding import stack
+from jax_attn._backends.sharding import stack, varying_axes
 
 Tree = TypeVar("Tree")
 
@@ -70,14 +71,34 @@ class Preconditions:
             return results
         values = jax.tree.leaves(results if values is None else values)
         has_nan = all(jnp.issubdtype(x.dtype, jnp.inexact) for x in values)
+        axes = () if joins_graphs else _axes_that_stop_together(self._verdicts)
         verdicts = check.bind(
-            self._verdicts,
+            jax.lax.all_gather(self._verdicts, axes) if axes else self._verdicts,
             messages=tuple(self._messages),
             has_nan=has_nan,
             is_portable=is_portable,
             joins_graphs=joins_graphs,
         )
+        verdicts = verdicts[jax.lax.axis_index(axes)] if axes else verdicts
         return jax.tree.map(functools.partial(_spoil, verdicts[..., 0] != 0), results)
+
+
+def _axes_that_stop_together(verdicts: Array) -> tuple[Any, ...]:
+    """Within `shard_map`, a device that raised alone would leave the others waiting for it.
+
+    So they exchange their verdicts, except in a branch or loop that some of them may not enter.
+    """
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if not manual:
+        return ()
+    for frame, _ in traceback.walk_stack(None):
+        module = frame.f_globals.get("__name__", "")
+        if module == "jax._src.shard_map":
+            break
+        if module.startswith("jax.") and frame.f_code.co_name in ("cond", "switch", "while_loop"):
+            return ()
+    is_typed = jax.config.values["check_vma"]
+    return tuple(axis for axis in manual if not is_typed or axis in varying_axes(verdicts))
 
 
 def _word(x: Any) -> Array:

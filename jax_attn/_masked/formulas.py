@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -34,7 +35,8 @@ def _evaluate(text: str, symbols: Mapping[str, Any], xp: Any) -> Any:
         "max": xp.maximum,
         "min": xp.minimum,
     }
-    return eval(_code(text), {"__builtins__": {}, **functions}, dict(symbols))
+    with jax.numpy_dtype_promotion("standard"):  # as Python's own numbers mix
+        return eval(_code(text), {"__builtins__": {}, **functions}, dict(symbols))
 
 
 def symbols_in(text: str, padded: Padded) -> list[str]:

@@ -100,7 +100,8 @@ class Assumptions(NamedTuple):
         if not pairs:
             return None
         tie = min(pairs, key=lambda pair: pair[0].column != pair[1].column)
-        return self._replace(ties=(*self.ties, tie))
+        # The orders so far may have been blamed for what only this tie mends.
+        return self._replace(ties=(*self.ties, tie), orders=())
 
 
 class _Attempt(NamedTuple):

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jax_attn._backends import Backend, selection
 from jax_attn._backends.operands import UNBOUNDED, Axis, Frame
+from jax_attn._backends.preconditions import Preconditions
 from jax_attn._ops import checks
 from jax_attn._ops.attention import STATIC, Attention, check_attention, run_local_attention
 from jax_attn._ops.halos import Halo, Ring, check_ring
@@ -100,7 +101,7 @@ def windowed_attention(
         [0.5, 1.0, 2.0, 3.0, 3.5]
     """
     selection.check_name(backend)
-    call = check_windowed(
+    call, rules = check_windowed(
         query,
         key,
         value,
@@ -122,7 +123,9 @@ def windowed_attention(
         dropout_rng=dropout_rng,
         return_lse=return_lse,
     )
-    return _windowed_attention(call, _check_ring(axis_name, call), backend)
+    results = _windowed_attention(call, _check_ring(axis_name, call), backend)
+    # A traced offset is what a decoding step has.
+    return rules.guard(results, is_portable=backend == "xla", joins_graphs=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,20 +205,20 @@ def _check_global_qkv(global_qkv: Any, call: Attention) -> tuple[Array, ...]:
     return tuple(checked)
 
 
-def _check_query_offset(query_offset: Any, call: Attention) -> Array:
+def _check_query_offset(query_offset: Any, call: Attention, rules: Preconditions) -> Array:
     offset = checks.integers("query_offset", query_offset)
     if offset.shape not in ((), call.batch):
         raise ValueError(
             f"query_offset must be a scalar or have shape [*batch] = {call.batch}, "
             f"got {offset.shape}."
         )
-    # A traced offset cannot be refused: queries that it puts outside the keys are padding.
-    latest = call.keys[0] - call.queries[0]
-    known = isinstance(offset, np.ndarray) and isinstance(latest, int)
-    if known and np.any((offset < 0) | (offset > latest)):
-        raise ValueError(
-            f"query_offset must be from 0 to keys - queries = {latest}, got {query_offset}."
-        )
+    latest, wide = call.keys[0] - call.queries[0], checks.widened(offset)
+    if not isinstance(latest, int):  # within `batched`, or in an export
+        latest, wide = jnp.asarray(latest, jnp.int32), checks.positions("query_offset", offset)
+    rule = "query_offset must be from 0 to keys - queries = {}, got {}."
+    xp: Any = np if isinstance(wide, np.ndarray) else jnp
+    wide = xp.broadcast_to(wide, call.batch)
+    rules.require((wide >= 0) & (wide <= latest), rule, xp.broadcast_to(latest, call.batch), wide)
     return checks.positions("query_offset", offset)
 
 
@@ -232,7 +235,8 @@ def check_windowed(
     global_qkv: Any = None,
     query_offset: Any = None,
     **common: Any,
-) -> Windowed:
+) -> tuple[Windowed, Preconditions]:
+    """The caller guards its results with the second."""
     call = check_attention(query, key, value, 1, **common)
     if call.queries != call.keys and call.queries[0] > call.keys[0]:
         raise ValueError(
@@ -247,14 +251,16 @@ def check_windowed(
         raise ValueError("global_qkv needs global_mask, to say which queries use it.")
     tokens = (*call.batch, *call.keys)
     remedy = "Pass `mask != 0` for 0/1 flags, or `mask == 2` for Longformer's 0/1/2."
-    return Windowed(
+    rules = Preconditions(len(call.batch))
+    checked = Windowed(
         call,
         _check_segment_ids(segment_ids, tokens),
         checks.mask("global_mask", global_mask, tokens, "[*batch, keys]", remedy),
         None if global_qkv is None else _check_global_qkv(global_qkv, call),
-        None if query_offset is None else _check_query_offset(query_offset, call),
+        None if query_offset is None else _check_query_offset(query_offset, call, rules),
         pattern,
     )
+    return checked, rules
 
 
 def _check_ring(axis_name: Any, call: Windowed) -> Ring:

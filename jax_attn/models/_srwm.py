@@ -131,8 +131,7 @@ class SRWM(nnx.Module):
         """What `state=None` stands for, as the first carry of a `scan` needs it."""
         matrices = (block.attention.weights[...] for block in self.blocks)
         return tuple(
-            jnp.broadcast_to(w.astype(sum_dtype(w.dtype)), (*batch, *w.shape))
-            for w in matrices
+            jnp.broadcast_to(w.astype(sum_dtype(w.dtype)), (*batch, *w.shape)) for w in matrices
         )
 
     def __call__(

@@ -11,7 +11,7 @@ from jax_attn.reference._dense import Example, attend_example, for_each_example
 
 def windowed_attention(query: Any, key: Any, value: Any, window: Any, **options: Any) -> Any:
     """`jax_attn.windowed_attention` with a dense mask."""
-    call = check_windowed(query, key, value, window, **options)
+    call, rules = check_windowed(query, key, value, window, **options)
     attention, pattern = call.attention, call.pattern
     (queries,), (keys,) = attention.queries, attention.keys
     # No two tokens are further apart than this.
@@ -58,7 +58,7 @@ def windowed_attention(query: Any, key: Any, value: Any, window: Any, **options:
         return out + global_out, jnp.where(row_is_global[:, None], global_lse, lse)
 
     offset = keys - queries if call.query_offset is None else call.query_offset
-    return for_each_example(
+    results = for_each_example(
         one_example,
         attention,
         jnp.broadcast_to(offset, attention.batch),
@@ -66,3 +66,4 @@ def windowed_attention(query: Any, key: Any, value: Any, window: Any, **options:
         call.global_mask,
         call.global_qkv,
     )
+    return rules.guard(results, is_portable=True)

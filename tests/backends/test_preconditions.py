@@ -14,7 +14,7 @@ from jax_attn._backends import extension
 from jax_attn._backends.preconditions import Preconditions
 from tests import emulator
 from tests.support.errors import assert_raises_when_run
-from tests.support.meshes import make_mesh, place
+from tests.support.meshes import collectives, make_mesh, place
 
 X = np.arange(1, 13, dtype=np.float32).reshape(4, 3)
 COUNTS = np.array([1, 2, 3, 4], np.int32)
@@ -119,3 +119,28 @@ def test_devices_that_share_a_batch_stop_together(kind):
     with jax.set_mesh(mesh):
         assert jax.jit(total)(*place((X, COUNTS), mesh, P("data"))) == 2 * X.sum()
         assert_raises_when_run("got -0.25", jax.jit(total), *place(NEGATIVE, mesh, P("data")))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_so_do_those_of_a_shard_map(check_vma):
+    @jax.jit
+    @jax.shard_map(out_specs=P(), check_vma=check_vma)
+    def summed(x, counts):
+        return jax.lax.psum(total(x, counts), "data")
+
+    mesh = make_mesh(data=2, unused=2)
+    with jax.set_mesh(mesh):
+        assert summed(*place((X, COUNTS), mesh, P("data"))) == 2 * X.sum()
+        assert_raises_when_run("got -0.25", summed, *place(NEGATIVE, mesh, P("data")))
+
+
+def test_no_device_waits_for_one_that_takes_another_branch():
+    @jax.jit
+    @jax.shard_map(out_specs=P("data"))
+    def in_some(x, counts):
+        return jax.lax.cond(counts[0] > 2, doubled, lambda x, counts: x, x, counts)
+
+    mesh = make_mesh(data=4)
+    with jax.set_mesh(mesh):
+        compiled = in_some.lower(*place((X, COUNTS), mesh, P("data"))).compile()
+    assert collectives(compiled) == []

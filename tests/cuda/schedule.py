@@ -79,14 +79,16 @@ class Problem:
         return self.issued_pairs(launch) / (launch.blocks * tile)
 
     def bytes_read(self, launch):
-        """Of vectors. A block reads those of its rows, and two for each token of their halo."""
+        """A block reads its rows' vectors, two for each token of their halo, and statistics."""
         role = toolkit.short_name(launch.kernel).split()[1]
         halos = 1
         for (low, high), rows in zip(self.windows(role == "dKV"), launch.row_tile, strict=True):
             first = np.arange(0, len(low), rows)
             halos *= int((high[np.minimum(first + rows, len(low)) - 1] - low[first]).sum())
         own = math.prod(self.grid) * {"forward": 1, "dQ": 2, "dKV": 2}[role]
-        return self.batch * self.heads * (own + 2 * halos) * self.dim * 2
+        # Each of a quad's four lanes reads a row's.
+        statistics = {"forward": 0, "dQ": 4 * 16 * math.prod(self.grid), "dKV": 12 * halos}[role]
+        return self.batch * self.heads * ((own + 2 * halos) * self.dim * 2 + statistics)
 
 
 # With the most that the forward pass may issue for each useful product.

@@ -32,8 +32,7 @@ def test_the_count_is_the_emulators(problem):
     launches = problem.train(multiprocessors=1)
     for launch, products in zip(launches, (2, 3, 4), strict=True):
         assert launch.multiply_adds == products * problem.dim * problem.issued_pairs(launch)
-        # The rest is softmax statistics and the example's frame.
-        assert 1 <= launch.bytes_read / problem.bytes_read(launch) < 1.1
+        assert 1 <= launch.bytes_read / problem.bytes_read(launch) < 1.01
 
 
 def test_the_main_loop_holds_one_tiles_products():

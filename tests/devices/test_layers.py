@@ -131,4 +131,5 @@ def test_decoding(kind, use_relative_bias):
             got.append(np.asarray(out))
         traffic = collectives(step.lower(*arguments).compile())
     assert_close(np.concatenate(got, axis=1), want)
-    assert [collective.kind for collective in traffic] == ["all-reduce"]  # of the output
+    # The output, and on CPUs each example's verdict on its length.
+    assert sorted(traffic) == [("all-gather", "s32", 4 * 4), ("all-reduce", "f32", 2 * 16)]

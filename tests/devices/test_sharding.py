@@ -118,8 +118,9 @@ def test_more_devices_than_key_heads(kind, backend):
 def test_global_tokens(kind, backend_name):
     mesh = make_mesh(kind, data=2, model=2)
     traffic, _ = compile_and_check(GLOBAL, backend_name, mesh, argument_specs(GLOBAL, **BOTH))
-    # On "xla", the devices may agree on the largest number of global tokens.
-    assert set(traffic) <= {("all-reduce", "s32", 1)}
+    # They share each example's verdict on its offset. On "xla", they may also agree on the largest
+    # number of global tokens.
+    assert set(traffic) <= {("all-gather", "s32", 4 * 4), ("all-reduce", "s32", 1)}
 
 
 @each_operation

@@ -88,7 +88,7 @@ def test_axes_of_any_arguments_may_have_the_same_size():
 )
 def test_padding_that_would_overflow(dtype, centre, spread, power):
     def overflowing(w, x):
-        x -= x.mean(0)
+        x -= x.mean(0, keepdims=True)
         return ((x**power + (x * x) * (x * x)) @ w).sum()
 
     xs = [(centre + spread * np.array([[-1], [1]] * n)).astype(dtype) for n in (1, 2)]
@@ -109,7 +109,7 @@ def test_an_empty_example_adds_nothing_to_a_gradient():
     def function(w, x):
         x = x @ w
         total, _ = jax.lax.scan(lambda h, y: (h + y @ w / jnp.linalg.norm(y @ w), None), w[0], x)
-        return jax.nn.softmax((x - x.mean(0)) / x.std(0) * x, axis=0) @ w, total
+        return jax.nn.softmax((x - x.mean(0)[None]) / x.std(0)[None] * x, axis=0) @ w, total
 
     lifted = batched(function, (None, 0))
     assert_equals_loop(lifted, function, normal(4, 4), [[XS[0], XS[0][:0]]])
@@ -132,7 +132,7 @@ def compilations():
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["alone", "under jit"])
 def test_it_is_one_program_that_new_sizes_do_not_recompile(outer):
     layer = nnx.Conv(4, 2, (3,), strides=2, rngs=nnx.Rngs(0))
-    function = outer(batched(lambda x: jax.nn.relu(layer(x)).cumsum(0) + (outer is jax.jit)))
+    function = outer(batched(lambda x: jax.nn.relu(layer(x)).cumsum(0) + int(outer is jax.jit)))
     counts = []
     for lengths in [(3, 7), (8, 1), (2, 2)]:
         with compilations() as events:

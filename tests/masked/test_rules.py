@@ -42,7 +42,7 @@ def round_through(x):
     return jnp.round(x)
 
 
-round_through.defjvp(lambda x, t: (jnp.round(x[0]), t[0] + t[0].mean(0)))
+round_through.defjvp(lambda x, t: (jnp.round(x[0]), t[0] + t[0].mean(0)[None]))
 
 
 @jax.custom_vjp
@@ -97,7 +97,7 @@ SEQUENCES = {
         jnp.linalg.norm(jnp.diff(x, axis=0) @ w, axis=1),
         jnp.log(jnp.abs(x @ w)) @ w + (x @ w) ** -1 / 100 * w[0],
         jnp.exp(jnp.where(x != 0, x, -jnp.inf) * (x @ w)),
-        jnp.exp(200 * (x == 0) + x @ w) * (x @ w),
+        jnp.exp(jnp.where(x == 0, 200.0, 0) + x @ w) * (x @ w),
     ),
     "along fixed axes": lambda w, x: (
         jnp.sort(x @ w, 1).T,
@@ -228,6 +228,7 @@ generators = st.randoms(use_true_random=True)
 
 
 def check(function, shapes, seed, **padding):
+    function = jax.numpy_rank_promotion("allow")(function)  # and not the rules
     lifted = batched(function, in_axes=(None, 0))
     assert_equals_loop(lifted, function, W, [examples(shapes, seed)], **padding)
 

@@ -34,7 +34,6 @@ BRANCHES = {
     "max": (lambda x: x.sum() / max(x.shape[0], 1), (1, 5), 0),
     "in NumPy": (lambda x: x.sum() * int(np.array_equal(x.shape, (4,))), (3, 5), 4),
     "array_equal": (lambda x: jnp.array_equal(x, jnp.arange(1.0, 5)), (3, 5), 4),
-    "array_equiv": (lambda x: jnp.array_equiv(x, jnp.ones(6)), (3, 5), 1),
     "a divisor": (lambda x: x.sum() * (60 // x.shape[0]), (3, 5), 0),
 }
 

@@ -1,4 +1,4 @@
-"""Bad arguments are refused while tracing, by name."""
+"""Bad arguments are refused by name."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jax_attn import neighborhood_attention, self_referential_attention, windowed_attention
+from tests.support.errors import assert_raises_when_run
 
 
 def zeros(*shape, dtype=np.float32):
@@ -155,3 +156,13 @@ def test_options_may_be_numpy_values():
         scale=jnp.float32(0.5),
     )
     np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("offset", [-1, 8, [0, 2**31 - 1]])
+def test_a_traced_offset_outside_the_keys(offset):
+    def attend(offset):
+        return windowed_attention(X[:, :4], X, X, 2, query_offset=offset)
+
+    for function in (attend, jax.jit(attend)):
+        message = f"from 0 to keys - queries = 7, got {np.max(offset)}"
+        assert_raises_when_run(message, function, jnp.asarray(offset))

@@ -58,8 +58,8 @@ CASES = {
     "one query": windowed(83, (30, 0), queries=1, token_mask=0.9, bias=True),
     "last queries": windowed(83, 9, queries=20, dilation=3, dropout_rate=0.2),
     "scalar offset": windowed(83, 9, queries=20, query_offset=4, is_causal=True),
-    "offsets outside the keys": windowed(
-        43, 4, batch=(5,), queries=9, query_offset=[-3, 38, 43, -(2**31), 2**31 - 1], dilation=2
+    "offsets at both ends": windowed(
+        43, 4, batch=(3,), queries=9, query_offset=[0, 34, 17], dilation=2
     ),
     "additional keys": windowed(43, 2, additional=37, is_causal=True, segments=0.2),
     "masked additional keys": windowed(43, 2, additional=5, additional_mask=first(0, 3, of=5)),

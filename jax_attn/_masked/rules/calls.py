@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jax_attn._masked.interpreter import Op, evaluate, rule
+from jax_attn._masked.sizes import Sizes
 
 Symbols = Mapping[str, Array]
 
@@ -33,7 +34,8 @@ class _Custom:
     """
 
     def __init__(self, op: Op) -> None:
-        self._op = op
+        # They must not hold on to the call's own sizes, whose trace ends before they run.
+        self._op = Op(op.equation, op.sizes.with_symbols({}))
         self.inputs = self._types(op.equation.invars)
         self.outputs = self._types(op.equation.outvars)
         self.moving = [i for i in self._floats(self.inputs) if i >= op.params["num_consts"]]
@@ -56,8 +58,11 @@ class _Custom:
         results = self._op.bind(*changed.values())
         return _pick(results, self.moved), results
 
+    def sizes(self, symbols: Symbols) -> Sizes:
+        return self._op.sizes.with_symbols(symbols)
+
     def run(self, jaxpr: Any, symbols: Symbols, operands: Sequence[Array]) -> list[Array]:
-        return evaluate(jaxpr, self._op.sizes.with_symbols(symbols), operands)
+        return evaluate(jaxpr, self.sizes(symbols), operands)
 
     def primal(self, symbols: Symbols, operands: Sequence[Array]) -> list[Array]:
         return self.run(self._op.params["call_jaxpr"], symbols, operands)
@@ -80,7 +85,7 @@ def _custom_jvp(op: Op, *operands: Array) -> list[Array]:
         jaxpr = jax.make_jaxpr(symbolic)(custom.inputs, _pick(custom.inputs, custom.moving))
         outputs = custom.run(jaxpr, primals[0], [*primals[1], *_pick(tangents[1], custom.moving)])
         count = len(custom.outputs)
-        guarded = op.sizes.with_symbols(primals[0]).guard(outputs[count:])
+        guarded = custom.sizes(primals[0]).guard(outputs[count:])
         changes = dict(zip(custom.moved, guarded, strict=True))
         return outputs[:count], [
             changes[i] if i in changes else np.zeros(outputs[i].shape, jax.float0)
@@ -115,9 +120,9 @@ def _custom_vjp(op: Op, *operands: Array) -> list[Array]:
     def backward(saved: Any, cotangents: list[Array]) -> tuple[None, list[Any]]:
         symbols, residuals = saved
         gradients = custom.run(jaxprs()[1], symbols, [*residuals, *_pick(cotangents, custom.moved)])
-        sizes = op.sizes.with_symbols(symbols)
+        sizes = custom.sizes(symbols)
         by_operand = {
-            i: sizes.fill(gradient, op.shapes[i])
+            i: sizes.fill(gradient, custom.inputs[i].shape)
             for i, gradient in zip(custom.moving, sizes.guard(gradients), strict=True)
         }
         return None, [by_operand.get(i) for i in range(len(custom.inputs))]
