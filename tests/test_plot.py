@@ -47,14 +47,16 @@ def test_weights_on_a_grid_rebuild_the_output():
 
 
 def test_a_layer_within_a_model():
-    model = jax_attn.models.Longformer.from_pretrained(checkpoints.FOLDER / "longformer")
+    model = jax_attn.models.LongformerForMaskedLM.from_pretrained(checkpoints.FOLDER / "longformer")
     ids, layer = np.arange(3, 40), model.layers[1].attention
     weights = plot.attention_weights(model, ids, layer=layer, queries=[20])
     assert np.flatnonzero(weights[0, 1]).tolist() == [*range(12, 29)]
     assert_close(weights.sum(-1), np.ones((1, 2), np.float32))
     assert type(layer) is jax_attn.WindowedAttention
 
-    with pytest.raises(TypeError, match=r"layer must be a WindowedAttention.*got Longformer"):
+    with pytest.raises(
+        TypeError, match=r"layer must be a WindowedAttention.*got LongformerForMaskedLM"
+    ):
         plot.attention_weights(model, ids, queries=[0])
     with pytest.raises(ValueError, match="one of model's own"):
         plot.attention_weights(model, ids, layer=nnx.clone(layer), queries=[0])

@@ -22,6 +22,7 @@ class LocalBackwardWorker {
         query_columns_(kWideTile * padded(p_.head_dim)),
         cotangent_rows_(kWideTile * padded(p_.value_dim)),
         cotangent_columns_(kWideTile * padded(p_.value_dim)),
+        output_columns_(kWideTile * padded(p_.value_dim)),
         rows_(kWideTile * padded(greater(p_.head_dim, p_.value_dim))) {
     std::fill_n(ones_, kWideTile, 1.0f);
   }
@@ -106,9 +107,24 @@ class LocalBackwardWorker {
     load_lanes(tile, lanes_, p_.element, call_.cotangents.out, p_.value_dim, cotangents);
     load_statistics(tile);
     transpose(cotangents, lanes_, width, cotangent_columns_.data(), 1.0f);
+    if (call_.results.remainder) add_to_baselines(tile, call_.results.remainder);
+    add_to_baselines(tile, call_.results.out);
   }
 
-  // The baseline is the cotangent dotted with the unrounded output, less the log-sum-exp's.
+  // A baseline is the cotangent dotted with the unrounded output, less the log-sum-exp's. It is
+  // summed as the products with the values are, and so cancels one that has all the weight.
+  void add_to_baselines(const Tile& tile, const void* outputs) {
+    load_lanes(tile, lanes_, p_.element, outputs, p_.value_dim, rows_.data());
+    transpose(rows_.data(), lanes_, padded(p_.value_dim), output_columns_.data(), 1.0f);
+    for (int lane = 0; lane < lanes_; lane += kWidth) {
+      Floats sum{};
+      for (int64_t at = lane; at < p_.value_dim * lanes_; at += lanes_) {
+        sum += load(output_columns_.data() + at) * load(cotangent_columns_.data() + at);
+      }
+      add_to(baselines_ + lane, sum);
+    }
+  }
+
   void load_statistics(const Tile& tile) {
     const int64_t width = padded(p_.value_dim);
     const auto cotangent = [&](int lane) { return cotangent_rows_.data() + lane * width; };
@@ -134,13 +150,6 @@ class LocalBackwardWorker {
     });
     for (int lane = 0; lane < lanes_; lane += kWidth) {
       store(log_totals_ + lane, log_positive(load(log_totals_ + lane)));
-    }
-    for (const void* part : {call_.results.remainder, call_.results.out}) {
-      if (!part) continue;
-      load_lanes(tile, lanes_, p_.element, part, p_.value_dim, rows_.data());
-      for_each_lane(live_, [&](int lane) {
-        baselines_[lane] += dot(cotangent(lane), rows_.data() + lane * width, width);
-      });
     }
   }
 
@@ -234,7 +243,7 @@ class LocalBackwardWorker {
   Scratch query_gradients_;
 
   // The current tile, as [lanes, dim] and as [dim, lanes]. Queries are scaled.
-  Scratch query_rows_, query_columns_, cotangent_rows_, cotangent_columns_, rows_;
+  Scratch query_rows_, query_columns_, cotangent_rows_, cotangent_columns_, output_columns_, rows_;
   Lanes live_ = 0;  // those that pass a gradient back
   alignas(64) float tops_[kWideTile], log_totals_[kWideTile],
       baselines_[kWideTile], ones_[kWideTile];

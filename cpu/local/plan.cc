@@ -1,6 +1,7 @@
 #include "cpu/local/plan.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "common/dropout.h"
 
@@ -21,13 +22,18 @@ int64_t panel_count(const Block& block) {
 // No two tokens of one of the example's segments are this far apart. It is a power of 2, so that
 // examples share layouts.
 int64_t segment_reach(const LocalAttention& problem, int64_t example) {
-  if (!problem.segment_bounds || problem.rules[2].shifts) return INT32_MAX;
+  if (!problem.segment_bounds) return INT32_MAX;
   int64_t reach = 1;
+  Range last = {0, 0};
   for (int64_t i = 0; i < problem.keys[2]; ++i) {
-    const Range bounds = problem.segment_bounds[example * problem.keys[2] + i];
-    while (reach < int64_t{bounds.end} - bounds.begin) reach *= 2;
+    const Range own = problem.segment_bounds[example * problem.keys[2] + i];
+    if (own.begin < last.begin || own.end < last.end || i < own.begin || i >= own.end) {
+      throw std::invalid_argument("segment_bounds must hold their keys, and never decrease");
+    }
+    while (reach < own.end - own.begin) reach *= 2;
+    last = own;
   }
-  return reach;
+  return problem.rules[2].shifts ? INT32_MAX : reach;
 }
 
 LocalAttention reaching(LocalAttention problem, int64_t reach) {

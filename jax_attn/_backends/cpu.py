@@ -92,12 +92,12 @@ def local_backward(
     spec: LocalSpec,
 ) -> list[Array]:
     dtypes = [x.dtype for x in jax.tree.leaves(inputs)]
-    from_forward = [*local_residuals(saved), *cotangents]
+    from_forward: list[Any] = [*local_residuals(saved), *cotangents]
     if inputs.key.shape[-2] % (partition.groups or 1):
         # Key heads are repeated, and their copies' gradients must be summed before any rounding.
         inputs, from_forward = jax.tree.map(jnp.float32, (inputs, from_forward))
         out, normalizers, remainder, *others = from_forward
-        from_forward = [sum(jax.tree.leaves([out, remainder])), normalizers, None, *others]
+        from_forward = [out if remainder is None else out + remainder, normalizers, None, *others]
     gradients = _local_call(
         custom_call.LOCAL_BACKWARD, partition, inputs, data, spec, from_forward, types_like(inputs)
     )

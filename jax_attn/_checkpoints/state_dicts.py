@@ -6,7 +6,7 @@ from typing import Any
 
 from jax_attn._checkpoints.weights import renamed
 
-# Where Lightning, PyTorch's tutorials, fairseq and DeepSpeed keep them, beside an optimiser's state.
+# Where Lightning, PyTorch's tutorials, fairseq and DeepSpeed keep the weights.
 _ENTRIES = ("state_dict", "model_state_dict", "model", "module")
 
 # torch.compile, FSDP and checkpointing may wrap any module. DDP and Lightning wrap the whole model.

@@ -45,13 +45,16 @@ def require_entries(
         if not isinstance(other, MaskedBatch) or other.data.shape[: len(tokens)] != tokens:
             continue  # a wrong shape is refused later
         has = _inside(other).all(range(len(tokens), other.data.ndim))
-        if isinstance(x, MaskedBatch):
+        if isinstance(x, MaskedBatch) and own is not None:
             needed, is_wrong = own, has != own
         else:
             needed = jnp.ones_like(has) if real is None else real
             is_wrong = needed & ~has
         axes = tuple(range(rules.batch_rank, len(tokens)))
-        rule = f"{name} must have the sizes of {owner}. In one example it has {{}} tokens, and {owner} has {{}}."
+        rule = (
+            f"{name} must have the sizes of {owner}. In one example it has {{}} tokens, and "
+            f"{owner} has {{}}."
+        )
         rules.require(~is_wrong.any(axes), rule, jnp.sum(has, axes), jnp.sum(needed, axes))
 
 

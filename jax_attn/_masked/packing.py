@@ -101,7 +101,7 @@ def unpack(packed: Packed, data: ArrayLike | None = None) -> list[Array]:
     array = checks.as_array("data", packed.data if data is None else data)
     if array.shape[:2] != ids.shape:
         raise ValueError(f"data must start with [rows, length] = {ids.shape}, got {array.shape}.")
-    tokens = array if isinstance(array, jax.core.Tracer) else np.asarray(array)
+    tokens: Any = array if isinstance(array, jax.core.Tracer) else np.asarray(array)
     tokens = tokens.reshape(ids.size, *array.shape[2:])
     found, starts, sizes = np.unique(ids, return_index=True, return_counts=True)
     spans = {i: slice(a, a + n) for i, a, n in zip(found.tolist(), starts, sizes, strict=True)}

@@ -94,9 +94,10 @@ class Assumptions(NamedTuple):
             sides = [[n for n in a if n not in b] or a for a, b in [(left, right), (right, left)]]
         axes = {axis.name: axis for axis in self.axes}
         pairs = [(axes[a], axes[b]) for a, b in itertools.product(*sides) if a != b]
-        if not pairs or any(f"min({name}, 1)" in str(error) for name in scope.allowed_empty):
-            if not_empty := self.not_empty([*scope.allowed_empty & {*suspects}]):
-                return not_empty
+        blames_empty = any(f"min({name}, 1)" in str(error) for name in scope.allowed_empty)
+        not_empty = self.not_empty([*scope.allowed_empty & {*suspects}])
+        if not_empty and (blames_empty or not pairs):
+            return not_empty
         if not pairs:
             return None
         tie = min(pairs, key=lambda pair: pair[0].column != pair[1].column)

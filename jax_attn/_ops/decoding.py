@@ -66,8 +66,8 @@ def empty_cache(pattern: WindowPattern, tokens: Shape, head: Shape, dtype: DType
     ):
         raise ValueError(
             f"this window needs a cache of {slots:,} slots, or {size / 1e9:.1f} GB, for sequences "
-            f"of {length:,} tokens. Use window=None, whose cache holds just that length, or ask for "
-            f"a length of {slots:,} to get it anyway."
+            f"of {length:,} tokens. Use window=None, whose cache holds just that length, or ask "
+            f"for a length of {slots:,} to get it anyway."
         )
     return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros(batch, jnp.int32))
 

@@ -226,7 +226,7 @@ class LongformerForMaskedLM(_Model):
 
 
 class LongformerForSequenceClassification(_Model):
-    """Gives logits, `[*batch, num_labels]`, from the first real token. By default that is global."""
+    """Gives logits, `[*batch, num_labels]`, from the first real token, by default a global one."""
 
     def _add_head(self, parts: Parts) -> None:
         width, rate = self.config.hidden_size, self.config.classifier_dropout

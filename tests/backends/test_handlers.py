@@ -84,6 +84,7 @@ def test_descriptors_are_typed():
         ({"additional_values": ones(2, 4, 3, 5)}, "additional_values must be empty"),
         ({"bias": ones(2, 3)}, "bias must have 5 axes"),
         ({"token_mask": ones(2, 1, 1, 6, dtype=bool)}, "token_mask must be bool"),
+        ({"segment_bounds": ones(2, 7, 2, dtype=np.int32)}, "segment_bounds must hold their keys"),
         ({"results": (X[:1], *RESULTS[1:])}, "out must be"),
         ({"axis": {"before": -1}}, "must not be negative"),
         ({"axis": {"stride": 0, "shifts": True}}, "stride must be"),
@@ -114,7 +115,9 @@ def test_no_frame_dilation_or_segment_bound_leaves_the_buffers():
             frames=frames,
             dilation=rng.choice(extremes, (2, 3, 3)),
             global_mask=rng.random((2, 1, 1, 7)) < 0.2,
-            segment_bounds=rng.choice(extremes, (2, 7, 2)) if attempt % 3 else ABSENT,
+            segment_bounds=np.int32([[[0, 3]] * 3 + [[3, 2**31 - 1]] * 4] * 2)
+            if attempt % 3
+            else ABSENT,
             bias=np.zeros((2, 3, 1, 1, 3), np.float32),
         )
         seen |= set(np.round(out, 5).ravel().tolist())

@@ -209,7 +209,9 @@ def test_symbolic_sizes_trace_to_one_primitive():
 
     def model(sequence, image, weights, mask, sizes):
         return (
-            jax_attn.windowed_attention(*[sequence] * 3, 5, global_mask=mask, segment_ids=mask * 1),
+            jax_attn.windowed_attention(
+                *[sequence] * 3, 5, global_mask=mask, segment_ids=mask.astype(int)
+            ),
             jax_attn.neighborhood_attention(*[image] * 3, (3, 3), sizes=sizes),
             jax_attn.self_referential_attention(sequence, weights, reset=mask),
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import jax
 import numpy as np
@@ -54,7 +55,7 @@ def compile_and_check(case, backend, mesh, specs, function=None):
         compiled = program.lower(*arguments).compile()
         results = jax.block_until_ready(compiled(*arguments))
     accuracy.assert_follows_rule(case, jax.device_get(results), backend)
-    assert ('custom_call_target="jax_attn' in compiled.as_text()) == (backend != "xla")
+    assert bool(re.search(r'"jax_attn\w+_forward"', compiled.as_text())) == (backend != "xla")
     return collectives(compiled), results
 
 

@@ -59,7 +59,7 @@ def test_windowed_passes_on_every_option():
         additional_values=layer.value(context),
         additional_mask=context_mask,
     )
-    want = layer.out(heads) * masks["token_mask"][..., None]
+    want = np.where(masks["token_mask"][..., None], layer.out(heads), 0)
     assert_close(layer(X, **masks, context=context, context_mask=context_mask), want)
 
 
@@ -88,7 +88,7 @@ def test_neighborhood_passes_on_every_option(channels_first):
         additional_values=layer.value(context),
         return_lse=True,
     )
-    want = layer.out(heads) * np.isfinite(lse[..., :1])
+    want = np.where(np.isfinite(lse[..., :1]), layer.out(heads), 0)
     if channels_first:
         x, want = np.moveaxis(x, -1, 1), np.moveaxis(want, -1, 1)
     assert_close(layer(x, **masks, context=context), want)

@@ -51,7 +51,7 @@ def reverse_gradient(x, count):
 
 
 reverse_gradient.defvjp(
-    lambda x, count: ((x, count + 1), x), lambda x, g: (-g[0][::-1] * x.max(0), None)
+    lambda x, count: ((x, count + 1), x), lambda x, g: (-g[0][::-1] * x.max(0)[None], None)
 )
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import huggingface_hub.constants
+import huggingface_hub.hf_api
 import numpy as np
 import pytest
 
@@ -22,9 +23,9 @@ load = functools.partial(LongformerForMaskedLM.from_pretrained, "owner/model", r
 class Repository(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub, name = self.server, Path(self.path).name
-        hub.requests.append((self.command, name))
         exists = self.path.startswith("/owner/model/resolve/") and (hub.folder / name).is_file()
         body = (hub.folder / name).read_bytes() if exists and hub.is_up else b""
+        hub.downloads += [name] if exists and self.command == "GET" else []
         self.send_response(503 if not hub.is_up else 200 if exists else 404)
         if hub.is_up:
             self.send_header("X-Repo-Commit", "a" * 40)
@@ -45,7 +46,7 @@ class Repository(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     with http.server.HTTPServer(("127.0.0.1", 0), Repository) as server:
-        server.folder, server.requests, server.is_up = tmp_path / "repository", [], True
+        server.folder, server.downloads, server.is_up = tmp_path / "repository", [], True
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         with (
@@ -57,20 +58,17 @@ def hub(tmp_path):
                 HF_HUB_OFFLINE=False,
                 HF_HUB_DISABLE_IMPLICIT_TOKEN=True,
             ),
+            mock.patch.object(huggingface_hub.hf_api.api, "endpoint", address),
             mock.patch("time.sleep") as server.sleep,
         ):
             yield server
         server.shutdown()
 
 
-def downloads(hub):
-    return [name for method, name in hub.requests if method == "GET"]
-
-
 def test_it_is_asked_for_what_is_needed_and_an_outage_costs_no_wait(hub):
     checkpoints.shard(hub.folder)
     np.testing.assert_array_equal(load().head_bias[...], BIAS)
-    assert len(downloads(hub)) == 4
+    assert len(hub.downloads) == 4
     with pytest.raises(
         FileNotFoundError, match=r"(?s)owner/other is no folder.*no config\.json.*404"
     ):
@@ -92,4 +90,4 @@ def test_weights_that_cannot_be_read_are_not_downloaded(hub, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ImportError, match=r"pytorch_model\.bin.*needs torch"):
         load()
-    assert downloads(hub) == ["config.json"]
+    assert hub.downloads == ["config.json"]

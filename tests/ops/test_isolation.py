@@ -29,7 +29,7 @@ PATTERNS = {
             "additional": 3,
             "kv_heads": 1,
         },
-        SEGMENTS == SEGMENTS[BAD],
+        SEGMENTS[BAD] == SEGMENTS,
     ),
 }
 

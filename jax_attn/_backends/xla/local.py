@@ -88,7 +88,7 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tu
     # A query takes the masks and ids of the key at its position.
     stored_at = query_at - key_origin[:, None]
     own_key = jnp.ravel_multi_index(tuple(stored_at), key_grid, mode="clip")
-    is_stored = ((stored_at >= 0) & (stored_at < jnp.asarray(key_grid)[:, None])).all(0)
+    is_stored = ((stored_at >= 0) & (stored_at < jnp.asarray(key_grid, jnp.int32)[:, None])).all(0)
     real = is_stored & take(real_keys, own_key)
     queries = Queries(
         _vectors(inputs.query, real),

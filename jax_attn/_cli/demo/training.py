@@ -34,7 +34,8 @@ def train(model: nnx.Module, data: Split, steps: int, on_step: Callable[[float],
 
     def step(parameters: Any, moments: Any, batch: Batch) -> tuple[Any, Any, jax.Array]:
         loss, gradients = jax.value_and_grad(loss_of)(parameters, batch)
-        updates, moments = optimizer.update(gradients, moments)
+        with jax.numpy_dtype_promotion("standard"):  # which optax needs
+            updates, moments = optimizer.update(gradients, moments)
         return optax.apply_updates(parameters, updates), moments, loss
 
     rng = np.random.default_rng(0)
