@@ -2,8 +2,8 @@
 
 A product takes a whole tile, with weights of 0 for the hidden pairs, and 0 times NaN is NaN. So all
 that a product sums is made finite, forwards and backwards, and the NaN goes another way: from a
-value to its key, to the logits, and to the queries whose largest logit is then +inf. Its gradient
-returns through the softmax's total. None of this needs a branch, and it changes no finite result.
+flag on its key to the logits, where it becomes the largest float, and so to the peak of each query
+that sees it. Its gradient returns through the softmax's total. None of this needs a branch.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -22,21 +23,56 @@ def _finite(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
-def hand_nans_to_keys(keys: Array, values: Array) -> tuple[Array, Array]:
-    """Backwards, this hands a key's NaN to its value."""
-    return keys + (0 * values).sum(-1, keepdims=True), _finite(values)
+def screen(keys: Array, values: Array) -> tuple[Array, Array, Array]:
+    """Makes them finite, and tells which were not."""
+    is_bad = ~(jnp.isfinite(keys).all(-1) & jnp.isfinite(values).all(-1))
+    return _with_gradient_to(_finite(keys), values), _finite(values), is_bad
 
 
 @jax.custom_jvp
-def dot_products(rows: Array, columns: Array) -> Array:
-    return rows @ columns
+def _with_gradient_to(keys: Array, values: Array) -> Array:
+    """Backwards, hands a key's NaN to its value."""
+    return keys
+
+
+@_with_gradient_to.defjvp
+def _(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    return primals[0], tangents[0] + (0 * tangents[1]).sum(-1, keepdims=True)
+
+
+def _contract(rows: Array, columns: Array) -> Array:
+    """Not einsum, which may transpose the scores, nor `@`, which would gather the keys transposed."""
+    return jax.lax.dot_general(rows, columns, (((2,), (2,)), ((0,), (0,))))
+
+
+@jax.custom_jvp
+def dot_products(rows: Array, columns: Array, is_bad: Array) -> Array:
+    """Of `[heads, tokens, dim]` arrays. NaN for the columns that were not finite."""
+    return _contract(rows, jnp.where(is_bad[:, :, None], jnp.nan, columns))
 
 
 @dot_products.defjvp
 def _(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-    rows, columns = primals
-    change = tangents[0] @ _finite(columns) + _finite(rows) @ tangents[1]
-    return dot_products(rows, columns), change
+    rows, columns, is_bad = primals
+    # This way needs no second copy of the columns.
+    products = replace(_contract(rows, columns), is_bad[:, None], jnp.nan)
+    return products, _contract(tangents[0], columns) + _contract(_finite(rows), tangents[1])
+
+
+@jax.custom_jvp
+def mark(logits: Array) -> Array:
+    """Gives the largest float to NaN and +inf, and to nothing else."""
+    largest = jnp.finfo(logits.dtype).max
+    return jnp.where(
+        logits <= largest, jnp.minimum(logits, np.nextafter(largest, 0 * largest)), largest
+    )
+
+
+mark.defjvp(lambda primals, tangents: (mark(*primals), tangents[0]))
+
+
+def is_marked(peak: Array) -> Array:
+    return peak == jnp.finfo(peak.dtype).max
 
 
 @jax.custom_jvp

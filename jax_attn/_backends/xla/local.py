@@ -10,7 +10,7 @@ from jax_attn import _dropout
 from jax_attn._backends import results, segments
 from jax_attn._backends.operands import AXES, Frame, LocalData, LocalInputs, LocalSpec, sum_dtype
 from jax_attn._backends.xla.global_tokens import add_global_tokens
-from jax_attn._backends.xla.isolation import hand_nans_to_keys
+from jax_attn._backends.xla.isolation import screen
 from jax_attn._backends.xla.loops import over_examples, require_known_sizes
 from jax_attn._backends.xla.softmax import Keys, Queries, attend_to_all, merge, normalize, take
 from jax_attn._backends.xla.windows import attend_in_segments, attend_in_windows
@@ -47,8 +47,8 @@ def _vectors(x: Array, real: Array) -> Array:
     return jnp.where(real[:, None, None], x, 0)
 
 
-def _keys_and_values(keys: Array, values: Array, real: Array) -> tuple[Array, Array]:
-    return hand_nans_to_keys(_vectors(keys, real), _vectors(values, real))
+def _keys_and_values(keys: Array, values: Array, real: Array) -> tuple[Array, Array, Array]:
+    return screen(_vectors(keys, real), _vectors(values, real))
 
 
 def _codes(data: LocalData, side: int, position: tuple[Array | int, ...]) -> Array | None:
@@ -126,8 +126,8 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tu
             queries = queries._replace(
                 vectors=jnp.where(is_global[:, None, None], theirs, queries.vectors)
             )
-            vectors, values = _keys_and_values(inputs.global_key, inputs.global_value, real_keys)
-            their_keys = keys._replace(vectors=vectors, values=values)
+            own = _keys_and_values(inputs.global_key, inputs.global_value, real_keys)
+            their_keys = Keys(*own, *keys[len(own) :])
         partial = add_global_tokens(
             partial, queries, is_global, keys, is_global_key, their_keys, spec.scoring
         )

@@ -22,6 +22,7 @@ class Queries(NamedTuple):
 class Keys(NamedTuple):
     vectors: Float[Array, "keys kv_heads head_dim"]
     values: Float[Array, "keys kv_heads value_dim"]
+    is_bad: Bool[Array, "keys kv_heads"]  # held a NaN or an infinity
     real: Bool[Array, " keys"]
     positions: Int32[Array, " keys"] | None  # where causality is not left to a window
     segments: Int32[Array, " keys"] | None
@@ -31,8 +32,8 @@ class Keys(NamedTuple):
 class Partial(NamedTuple):
     """Sums of weights and of weighted values, where a weight is `exp(logit - peak)`.
 
-    `peak` cancels out of every result, so it carries no gradient. It is +inf for a query that has
-    met a NaN, whose sums are then finite and mean nothing.
+    `peak` cancels out of every result, so it carries no gradient. It is marked for a query that
+    has met a NaN, whose sums are then finite and mean nothing.
     """
 
     sums: Float[Array, "queries heads value_dim"]
@@ -51,7 +52,7 @@ def _finite(peak: Array) -> Array:
 
 
 def _weights(logits: Array, peak: Array) -> Array:
-    return jnp.exp(isolation.replace(logits - _finite(peak), peak == jnp.inf, 0.0))
+    return jnp.exp(logits - _finite(peak))
 
 
 def _capped(scores: Array, cap: float) -> Array:
@@ -69,10 +70,9 @@ def attend(
 ) -> Partial:
     count, heads, _ = queries.vectors.shape
     kv_heads = keys.vectors.shape[1]
-    # Not einsum, whose choice of operand order would transpose the scores.
     grouped = (queries.vectors * scoring.scale).swapaxes(0, 1)
     grouped = grouped.reshape(kv_heads, -1, grouped.shape[-1])
-    logits = isolation.dot_products(grouped, keys.vectors.transpose(1, 2, 0))
+    logits = isolation.dot_products(grouped, keys.vectors.swapaxes(0, 1), keys.is_bad.T)
     logits = logits.reshape(heads, count, -1)
     if scoring.softcap is not None:
         logits = _capped(logits, scoring.softcap)
@@ -84,9 +84,9 @@ def attend(
         visible &= keys.positions[None] <= queries.positions[:, None]
     if keys.segments is not None and queries.segments is not None:
         visible &= keys.segments[None] == queries.segments[:, None]
-    logits = jnp.where(visible, logits, -jnp.inf)
+    logits = jnp.where(visible, isolation.mark(logits), -jnp.inf)
 
-    peak = jax.lax.stop_gradient(jnp.where(jnp.isnan(logits), jnp.inf, logits)).max(-1)
+    peak = jax.lax.stop_gradient(logits).max(-1)
     weights = _weights(logits, peak[..., None])
     total = weights.sum(-1)
     if keys.codes is not None and queries.codes is not None:
@@ -118,9 +118,9 @@ def normalize(partial: Partial, real: Bool[Array, " queries"]) -> tuple[Array, A
     """The output and its log-sum-exp, which are 0 and -inf where a query sees nothing."""
     sees = real[:, None] & (partial.total != 0)
     total = jnp.where(sees, partial.total, 1)
-    is_spoiled = partial.peak == jnp.inf
+    is_spoiled = isolation.is_marked(partial.peak)
     out = isolation.with_finite_gradient(partial.sums) / total[..., None]
-    lse = isolation.replace(partial.peak, is_spoiled, 0.0) + jnp.log(total)
+    lse = partial.peak + jnp.log(total)
     return (
         jnp.where(sees[..., None], isolation.spoil(out, is_spoiled[..., None]), 0),
         jnp.where(sees, isolation.spoil(lse, is_spoiled), -jnp.inf),

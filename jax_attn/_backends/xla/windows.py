@@ -118,10 +118,11 @@ def _attend_head_by_head(
 
     heads = queries.vectors.shape[1]
     vectors, values = (apart(repeat_heads(x, -2, heads)) for x in (keys.vectors, keys.values))
-    in_axes = (Queries(1, None, None, 1), Keys(1, 1, None, None, None, 1), 0, 0)  # type: ignore[arg-type]
+    is_bad = repeat_heads(apart(keys.is_bad), -2, heads)
+    in_axes = (Queries(1, None, None, 1), Keys(1, 1, 1, None, None, None, 1), 0, 0)  # type: ignore[arg-type]
     return jax.vmap(one_head, in_axes, out_axes=1)(
         queries._replace(vectors=apart(queries.vectors), codes=apart(queries.codes)),
-        keys._replace(vectors=vectors, values=values, codes=apart(keys.codes)),
+        keys._replace(vectors=vectors, values=values, is_bad=is_bad, codes=apart(keys.codes)),
         None if bias is None else bias[:, None],
         dilations[:, -1],
     )
