@@ -12,7 +12,7 @@ from jax_attn import models
 from tests.support import checkpoints
 from tests.support.checkpoints import assert_agrees
 
-pytestmark = pytest.mark.upstream
+pytestmark = [pytest.mark.upstream, pytest.mark.filterwarnings("ignore:.* unused. pooler")]
 
 ROBERTA = "FacebookAI/roberta-base"
 
@@ -163,6 +163,10 @@ def test_pytorchs_own_format(torch, tmp_path):
         assert_agrees(
             run(models.LongformerForMaskedLM.from_pretrained(tmp_path), *arguments), logits
         )
+
+    as_lightning = {f"model._orig_mod.{name}": x for name, x in weights.items()}
+    torch.save({"epoch": 2, "state_dict": as_lightning, "optimizer_states": [{}]}, path)
+    assert_agrees(run(models.LongformerForMaskedLM.from_pretrained(tmp_path), *arguments), logits)
 
     path.write_bytes(path.read_bytes()[:-99])
     with pytest.raises(ValueError, match=r"pytorch_model\.bin is truncated"):

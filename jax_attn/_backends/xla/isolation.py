@@ -41,7 +41,7 @@ def _(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array
 
 
 def _contract(rows: Array, columns: Array) -> Array:
-    """Not einsum, which may transpose the scores, nor `@`, which would gather the keys transposed."""
+    """Einsum may transpose the scores, and `@` would gather the keys transposed."""
     return jax.lax.dot_general(rows, columns, (((2,), (2,)), ((0,), (0,))))
 
 
