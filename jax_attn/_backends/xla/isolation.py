@@ -26,7 +26,8 @@ def _finite(x: Array) -> Array:
 def screen(keys: Array, values: Array) -> tuple[Array, Array, Array]:
     """Makes them finite, and tells which were not."""
     is_bad = ~(jnp.isfinite(keys).all(-1) & jnp.isfinite(values).all(-1))
-    return _with_gradient_to(_finite(keys), values), _finite(values), is_bad
+    keys = replace(keys, ~jnp.isfinite(keys), 0.0)
+    return _with_gradient_to(keys, values), _finite(values), is_bad
 
 
 @jax.custom_jvp

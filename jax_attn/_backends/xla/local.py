@@ -126,8 +126,8 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tu
             queries = queries._replace(
                 vectors=jnp.where(is_global[:, None, None], theirs, queries.vectors)
             )
-            own = _keys_and_values(inputs.global_key, inputs.global_value, real_keys)
-            their_keys = Keys(*own, *keys[len(own) :])
+            k, v, is_bad = _keys_and_values(inputs.global_key, inputs.global_value, real_keys)
+            their_keys = keys._replace(vectors=k, values=v, is_bad=is_bad)
         partial = add_global_tokens(
             partial, queries, is_global, keys, is_global_key, their_keys, spec.scoring
         )
