@@ -1,6 +1,6 @@
 """What only a real GPU can show. `make gpu-check` alone collects this file.
 
-In a rehearsal, the emulator runs the last blocks of the large problems.
+In a rehearsal the large problems are smaller, or the emulator runs just their last blocks.
 """
 
 import jax
@@ -31,19 +31,25 @@ def test_small_cases(name):
         accuracy.check(SMALL[name], backend)
 
 
+def size(full):
+    return full if ON_GPU else full // 20
+
+
 BUSY = {
     "windowed": cases.windowed(
-        9001, 300, kv_heads=1, global_mask=0.01, dtype="bfloat16", **FEATURES
+        size(9001), size(300), kv_heads=1, global_mask=0.01, dtype="bfloat16", **FEATURES
     ),
-    "neighborhood": cases.neighborhood((161, 167), (9, 9), heads=3, dim=64, bias=True),
-    "wide": cases.neighborhood((20000,), (999,), dim=128, dtype="float16"),
-    "recurrence": cases.self_referential(200, 96, batch=(20,), heads=8, reset=0.01, softmaxed=True),
+    "neighborhood": cases.neighborhood((size(161), size(167)), (9, 9), heads=3, dim=64, bias=True),
+    "wide": cases.neighborhood((size(20000),), (size(999),), dim=128, dtype="float16"),
+    "recurrence": cases.self_referential(
+        size(200), 96, batch=(size(20),), heads=8, reset=0.01, softmaxed=True
+    ),
 }
 
 
 @pytest.mark.parametrize("name", BUSY)
 def test_results_repeat_bit_for_bit(name):
-    with on_cuda(last_blocks=1) as backend:
+    with on_cuda() as backend:
         first, *others = (accuracy.run(BUSY[name], backend) for _ in range(6))
     for other in others:
         np.testing.assert_equal(other, first)
