@@ -25,7 +25,9 @@
   FIELD(float, dropout_gain)         /* multiplies the weights that stay */
 
 // How a GPU chooses its kernels.
-#define JAX_ATTN_FIELDS_LaunchRule(FIELD) FIELD(bool, exact_float32) /* TF32 is not enough */
+#define JAX_ATTN_FIELDS_LaunchRule(FIELD)             \
+  FIELD(bool, exact_float32) /* TF32 is not enough */ \
+  FIELD(bool, trains)        /* a backward pass runs, or follows */
 
 #define JAX_ATTN_FIELDS_RecurrenceRule(FIELD)                   \
   FIELD(int64_t, output_dim) /* the width of the `y` columns */ \

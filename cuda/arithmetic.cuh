@@ -91,6 +91,16 @@ struct Tf32x3 {
   }
 };
 
+// What rounding to an operand takes away.
+template <class Math>
+JAX_ATTN_DEVICE float remainder_of(float x) {
+  if constexpr (Math::kBytes == 2) {
+    return x - Math::widen(Math::pack(x, 0) & 0xffff);
+  } else {
+    return x - __uint_as_float(Tf32x3::operand(__float_as_uint(x)).head);
+  }
+}
+
 // Eight adjacent elements, the unit in which results reach global memory.
 struct Octet {
   float x[8];

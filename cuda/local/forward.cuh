@@ -34,6 +34,13 @@ JAX_ATTN_DEVICE void attend(const Pass& pass, Shared<C>& shared) {
         });
       }
     }
+    if constexpr (C::kGeneral && !std::is_same_v<typename C::Math, Tf32x3>) {
+      if (pass.adds_remainders) {
+        auto rests = scores;
+        rests.for_each([](float& x, int, int) { x = remainder_of<typename C::Math>(x); });
+        out.add(rests, stage.tiles[1], 0, pass.problem.value_dim);
+      }
+    }
     out.add(scores, stage.tiles[1], 0, pass.problem.value_dim);
   };
   do {

@@ -72,6 +72,7 @@ Launcher::Launcher(const LocalAttention& problem, const LaunchRule& rule,
                    const Workspace& workspace, const Device& device, bool is_backward)
     : p_(problem),
       device_(device),
+      rule_(rule),
       kernels_(kernels_for(problem.element, rule.exact_float32, device.code_architecture())),
       plan_(problem, problem.global_mask, is_backward),
       workspace_(plan_.divide(workspace)) {
@@ -98,6 +99,7 @@ void Launcher::run(Role role, const std::optional<TokenSet>& rows,
   pass.rows = *rows;
   pass.results = results;
   pass.sums_bias = bias_gradient;
+  pass.adds_remainders = rule_.trains && p_.inputs.bias;
   const bool has_own_dilations = p_.dilation && rows->layout == Layout::kWindow;
   pass.rows_depend_on_operands = has_own_dilations || rows->layout == Layout::kGlobal;
   pass.has_rounds = has_own_dilations && !rows->are_queries && p_.heads != p_.kv_heads;

@@ -44,6 +44,7 @@ class Launcher {
 
   const LocalAttention& p_;
   const Device& device_;
+  const LaunchRule rule_;
   const KernelSet kernels_;
   const WorkspacePlan plan_;
   const WorkspaceParts workspace_;

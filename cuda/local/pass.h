@@ -147,6 +147,9 @@ struct Pass {
   RowResults results;
   Splitting splitting;
   bool sums_bias;
+  // A bias table's gradient is float32, and would show the rounding of the forward pass's weights
+  // in its baselines. So that pass then takes a second product, with what the rounding took away.
+  bool adds_remainders;
   Divisor blocks_per_head;  // they take the head's items in turn, however many there are
   int stages;  // column tiles in shared memory: 2 overlap copies with products, 1 saves room
 

@@ -103,13 +103,14 @@ def _local_call(
     spec: LocalSpec,
     from_forward: Sequence[Array | None],
     result_types: Sequence[ShapeDtypeStruct | None],
+    trains: bool = True,
 ) -> list[Array]:
     module, is_backward = extension.cuda(), bool(from_forward)
     is_exact = matmul_precision() not in _TF32_SUFFICES
     for gpu in extension.gpu_ordinals():
         module.load_local_kernels(gpu, getattr(module.Element, inputs.query.dtype.name), is_exact)
     descriptors = local_descriptors(module, spec)
-    descriptors["launch"] = module.LaunchRule(exact_float32=is_exact)
+    descriptors["launch"] = module.LaunchRule(exact_float32=is_exact, trains=trains)
     examples = math.prod(partition.batch) * (partition.groups or 1)
     shapes = _example_shapes(inputs)
     words = module.local_workspace_words(
@@ -135,7 +136,7 @@ def local_forward(
 ) -> list[Array]:
     wide = _widen_inputs(inputs)
     out, normalizers, *remainder = _local_call(
-        partition, wide, data, spec, [], results.local_attention(wide, spec, traced)
+        partition, wide, data, spec, [], results.local_attention(wide, spec, traced), traced
     )
     dim = inputs.value.shape[-1]
     return [out[..., :dim], normalizers, *(x[..., :dim] for x in remainder)]

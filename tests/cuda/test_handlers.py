@@ -29,7 +29,7 @@ def train(x=X, axis=None, words=4096, **changes):
             **dict.fromkeys(["axis0", "axis1"], one),
             "axis2": module.AxisRule(**AXIS | (axis or {})).attributes(),
             "score": module.ScoreRule(**SCORE).attributes(),
-            "launch": module.LaunchRule(exact_float32=False).attributes(),
+            "launch": module.LaunchRule(exact_float32=False, trains=True).attributes(),
             "head_axes": UNGROUPED,
             "version": VERSION,
         }

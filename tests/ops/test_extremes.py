@@ -64,6 +64,19 @@ def test_keys_and_values_that_share_an_offset(dtype, backend):
         assert error < jax.numpy.finfo(dtype).eps / 2
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_tables_gradient_is_far_finer_than_16_bits(dtype, backend):
+    case, name = with_table(dtype), "gradient of ['relative_bias']"
+    want = accuracy.exact(case)[name]
+    error = np.linalg.norm(accuracy.run(case, backend)[name] - want) / np.linalg.norm(want)
+    assert error < jax.numpy.finfo(dtype).eps / 200
+
+
+@functools.cache
+def with_table(dtype):
+    return cases.windowed(48, 9, dim=32, bias=True, dtype=dtype)
+
+
 def test_tf32_takes_the_output_unrounded_too():
     with on_cuda() as backend:
         accuracy.check(with_offset("float32"), backend)

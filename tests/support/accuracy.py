@@ -29,9 +29,7 @@ def _rounding_attend(bits):
     def forward(q, k, v, pairs, scoring):
         q, k, v = map(rounded, (q, k, v))
         probabilities, lse = _dense.softmax(q @ k.mT, pairs, scoring)
-        # A fused kernel divides by the total last, and so rounds weights of which the largest is 1.
-        largest = jnp.maximum(probabilities.max(-1, keepdims=True, initial=0), 1e-30)
-        out = rounded(probabilities / largest * pairs.dropout) @ v * largest
+        out = rounded(probabilities * pairs.dropout) @ v
         return (rounded(out), lse), (q, k, v, pairs, probabilities, out, lse)
 
     def backward(scoring, saved, cotangents):
