@@ -48,8 +48,9 @@ class Isolation {
 
   // Notes the rows that see a column that `screen` has zeroed.
   JAX_ATTN_DEVICE void expose(const Stage<C>& stage, TileMask<C> mask) const {
-    typename C::Bits spoiled = stage.spoiled_columns[0];
-    if constexpr (C::kColumns > 32) spoiled |= uint64_t{stage.spoiled_columns[1]} << 32;
+    using Bits = typename C::Bits;
+    Bits spoiled = stage.spoiled_columns[0];
+    if constexpr (C::kColumns > 32) spoiled |= static_cast<Bits>(stage.spoiled_columns[1]) << 32;
     if (C::is_keeper() && (mask.bits & spoiled)) shared_.is_exposed[C::own_row()] = true;
   }
 
