@@ -65,7 +65,9 @@ class Environment:
 
     def compilers(self):
         """The versions of nvcc that built it, as its PTX names them."""
-        ptx = toolkit.run("cuobjdump", "--dump-ptx", self.cuda_module)
+        # This cuobjdump prints the PTX of nvcc 12.0, and then fails on its machine code.
+        command = [toolkit.find("cuobjdump"), "--dump-ptx", self.cuda_module]
+        ptx = subprocess.run(command, capture_output=True, text=True, check=False).stdout
         return {_NVCC_BY_PTX[version] for version in re.findall(r"\.version (\S+)", ptx)}
 
     def assert_falls_back(self, cause, is_fault=True, **options):
@@ -169,8 +171,11 @@ def test_the_oldest_nvcc_compiles_every_kernel(environment, clone, tmp_path):
     nvcc, host = conda_nvcc.fetch(oldest, tmp_path), standalone.require("g++-12")
     environment.install(clone, JAX_ATTN_CUDA_ARCHS="90", JAX_ATTN_CUDA="on", CUDACXX=nvcc, CXX=host)
     assert environment.compilers() == {oldest}
-    kernels = toolkit.resources(environment.cuda_module)
-    assert kernels.keys() == toolkit.resources(toolkit.built_module()).keys()
+    listing = toolkit.run("cuobjdump", "--dump-resource-usage", toolkit.built_module())
+    kernels = re.findall(r"Function (.*):", listing)
+    assert len(kernels) > 100
+    content = environment.cuda_module.read_bytes()
+    assert [name for name in kernels if name.encode() not in content] == []
 
 
 def test_a_rehearsal_of_gpu_check(clone, tmp_path):
