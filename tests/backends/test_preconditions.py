@@ -92,7 +92,7 @@ def test_a_portable_export_gives_nan_and_so_do_its_gradients():
         assert np.isnan(result).sum() == 3
 
 
-def test_what_each_platform_gets():
+def test_what_cuda_and_other_platforms_get():
     def text(platform, x=X, **how):
         traced = jax.jit(functools.partial(doubled, **how)).trace(x, COUNTS)
         return traced.lower(lowering_platforms=(platform,)).as_text()
