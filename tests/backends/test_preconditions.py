@@ -66,8 +66,7 @@ def test_without_the_cpu_kernels():
     with mock.patch.object(extension, "load_cpu", return_value=missing):
         function = jax.jit(functools.partial(doubled))
         np.testing.assert_array_equal(function(X, COUNTS), 2 * X)
-        with mock.patch("jax._src.callback.logger"):
-            assert_raises_when_run("got -0.25", function, *NEGATIVE)
+        assert_raises_when_run("got -0.25", function, *NEGATIVE)
 
 
 def test_the_cuda_handler():
