@@ -44,10 +44,10 @@ include_directories("${PROJECT_SOURCE_DIR}")
 include_directories(SYSTEM "${JAXLIB_DIR}/include")
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
-# Gives a module what jax_attn/_backends/extension.py checks before it registers the handlers.
+# Gives a module what jax_attn/_native/modules.py checks before it registers the handlers.
 function(stamp_module platform)
   execute_process(
-    COMMAND "${Python_EXECUTABLE}" -I "${PROJECT_SOURCE_DIR}/jax_attn/_backends/fingerprint.py" ${platform}
+    COMMAND "${Python_EXECUTABLE}" -I "${PROJECT_SOURCE_DIR}/jax_attn/_native/fingerprint.py" ${platform}
     OUTPUT_VARIABLE fingerprint OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   set_property(SOURCE module.cc PROPERTY COMPILE_DEFINITIONS
                JAX_ATTN_JAXLIB_VERSION="${JAXLIB_VERSION}" JAX_ATTN_FINGERPRINT="${fingerprint}")

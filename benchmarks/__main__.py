@@ -3,20 +3,11 @@ import os
 
 import jax
 
-from benchmarks import (
-    against_peers,
-    encoder,
-    features,
-    masked,
-    packed,
-    scaling,
-    shapes,
-    speed,
-    threads,
-)
+from benchmarks import encoder, features, masked, packed, scaling, shapes, speed, threads
 from benchmarks.gpu import attention, recurrence
-from benchmarks.rivals import FAILED
-from jax_attn._backends import extension, selection
+from benchmarks.peers import table as peers
+from benchmarks.peers.comparison import FAILED
+from jax_attn._dispatch import selection
 
 CPU_TABLES = {
     "speed": speed,
@@ -28,7 +19,7 @@ CPU_TABLES = {
     "threads": threads,
 }
 GPU_TABLES = {"gpu-attention": attention, "gpu-recurrence": recurrence}
-TABLES = {**CPU_TABLES, "peers": against_peers, "encoder": encoder, **GPU_TABLES}
+TABLES = {**CPU_TABLES, "peers": peers, "encoder": encoder, **GPU_TABLES}
 
 
 def main() -> None:
@@ -49,13 +40,15 @@ def main() -> None:
 
     if args.only in GPU_TABLES:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share the GPU
-        if selection.choose(None, "float16", selection.default_platform()) != "cuda":
+        if selection.choose(None, selection.platform_of(), "float16").name != "cuda":
             parser.error("JAX finds no GPU that the kernels run on")
         hardware = jax.devices()[0].device_kind
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"  # for the processes that some tables start
         jax.config.update("jax_platforms", "cpu")
-        hardware = f"{os.cpu_count()} CPUs, {extension.cpu().active_instruction_set()}"
+        if selection.CPU.failure:
+            parser.error(selection.CPU.failure)
+        hardware = f"{os.cpu_count()} CPUs, {selection.CPU.module.active_instruction_set()}"
     print(f"jax {jax.__version__}, {hardware}")
     failures = 0
     for name in [args.only] if args.only else CPU_TABLES:

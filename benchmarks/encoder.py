@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from benchmarks.against_peers import keep_freed_memory
+from benchmarks.peers.table import keep_freed_memory
 from jax_attn._cli.bench import timing
 from jax_attn.models import Longformer
 

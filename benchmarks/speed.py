@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import jax
 
-from benchmarks.rivals import largest_error
+from benchmarks.peers.comparison import largest_error
 from benchmarks.workloads import WORKLOADS
 from jax_attn._cli.bench import timing
 from jax_attn._cli.bench.problems import TRAINING_FLOPS
@@ -30,15 +30,20 @@ def rows(rounds: int) -> Iterator[list[str]]:
     matmul = timing.matmul()
     for name, make in WORKLOADS.items():
         workload = make()
-        rivals = {
+        implementations = {
             "cpu": workload.on("cpu"),
             "xla": workload.on("xla"),
             "peer": workload.make_peer(),
         }
         for mode, build in timing.MODES.items():
-            programs = {rival: build(f, workload.inputs) for rival, f in rivals.items()}
-            for rival in ("xla", "peer"):
-                check_agreement(f"{name} on {rival}", programs[rival](), programs["cpu"]())
+            programs = {
+                implementation: build(f, workload.inputs)
+                for implementation, f in implementations.items()
+            }
+            for implementation in ("xla", "peer"):
+                check_agreement(
+                    f"{name} on {implementation}", programs[implementation](), programs["cpu"]()
+                )
             times = timing.race({"matmul": matmul, **programs}, rounds)
             peak = timing.MATMUL_FLOPS / times["matmul"].median
             flops = workload.flops * (TRAINING_FLOPS if mode == "training" else 1)
@@ -46,7 +51,7 @@ def rows(rounds: int) -> Iterator[list[str]]:
             yield [
                 name,
                 mode,
-                *(f"{times[r]:.1f}" for r in rivals),
+                *(f"{times[r]:.1f}" for r in implementations),
                 f"{peak / 1e9:.0f}",
                 f"{share:.0%}",
             ]

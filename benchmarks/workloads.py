@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jax_attn
-from benchmarks import peers
+from benchmarks.peers import plain_jax
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def windowed(batch: int, length: int, heads: int, dim: int, window: int) -> Work
         functools.partial(jax_attn.windowed_attention, window=window),
         _qkv(batch, length, heads, dim),
         4 * dim * batch * heads * pairs,
-        lambda: peers.gathered_tiles((length,), 2 * window + 1, shifts=False),
+        lambda: plain_jax.gathered_tiles((length,), 2 * window + 1, shifts=False),
     )
 
 
@@ -48,7 +48,7 @@ def neighborhood(batch: int, grid: tuple[int, ...], heads: int, dim: int, kernel
         functools.partial(jax_attn.neighborhood_attention, kernel_size=(kernel,) * len(grid)),
         _qkv(batch, *grid, heads, dim),
         4 * dim * batch * heads * math.prod(grid) * kernel ** len(grid),
-        lambda: peers.gathered_tiles(grid, kernel, shifts=True),
+        lambda: plain_jax.gathered_tiles(grid, kernel, shifts=True),
     )
 
 
@@ -60,7 +60,7 @@ def self_referential(batch: int, length: int, heads: int, dim: int) -> Workload:
             "weights": normal(1, heads, dim, 3 * dim + 4) * dim**-0.5,
         },
         6 * dim * (3 * dim + 4) * batch * length * heads,
-        lambda: peers.checkpointed_scan,
+        lambda: plain_jax.checkpointed_scan,
     )
 
 

@@ -28,7 +28,7 @@ class Attributes {
   }
 
   CallBuffers buffers(ffi::RemainingArgs operands, ffi::RemainingRets results) const {
-    return {operands, results, get<ffi::Span<const int32_t>>("head_axes")};
+    return {operands, results, get<BufferRule>("buffers")};
   }
 
   AxisRules axes() const {

@@ -11,6 +11,9 @@
 
 namespace jax_attn {
 
+// Sequences and images are grids whose first axes have length 1.
+constexpr int kAxes = 3;
+
 // The storage type of activations. Arithmetic is always float32.
 enum class Element { kFloat32, kBFloat16, kFloat16 };
 

@@ -1,63 +1,29 @@
 #include "common/buffers.h"
 
 #include <algorithm>
+#include <cctype>
 #include <functional>
+#include <map>
 #include <numeric>
 
 namespace jax_attn {
 namespace {
 
 // Streams are avoided: their locale state breaks when a process holds two C++ runtimes.
-std::string describe(ffi::DataType type, const Shape& dims) {
-  std::string text;
-  switch (type) {
-    case ffi::PRED:
-      text = "bool";
-      break;
-    case ffi::S32:
-      text = "int32";
-      break;
-    case ffi::U32:
-      text = "uint32";
-      break;
-    case ffi::F16:
-      text = "float16";
-      break;
-    case ffi::BF16:
-      text = "bfloat16";
-      break;
-    case ffi::F32:
-      text = "float32";
-      break;
-    case ffi::F64:
-      text = "float64";
-      break;
-    default:
-      text = "another type";
-  }
-  text += "[";
+template <class Dims>
+std::string describe(ffi::DataType type, const Dims& dims) {
+  const std::map<ffi::DataType, const char*> names = {
+      {ffi::PRED, "bool"},     {ffi::S32, "int32"},   {ffi::U32, "uint32"}, {ffi::F16, "float16"},
+      {ffi::BF16, "bfloat16"}, {ffi::F32, "float32"}, {ffi::F64, "float64"}};
+  std::string text = std::string(names.count(type) ? names.at(type) : "another type") + "[";
   for (size_t i = 0; i < dims.size(); ++i) text += (i ? ", " : "") + std::to_string(dims[i]);
   return text + "]";
 }
 
-[[noreturn]] void refuse(const char* name, const std::string& rule, const Buffer& buffer) {
-  throw std::invalid_argument(std::string(name) + " must " + rule + ", got " +
-                              describe(buffer.type, buffer.dims));
-}
-
-Buffer unpack(const ffi::AnyBuffer& buffer) {
-  const auto dims = buffer.dimensions();
-  return {buffer.element_type(), Shape(dims.begin(), dims.end()), buffer.untyped_data()};
-}
-
-// Removes the axis of groups, which is at `place`. The buffer never comes out larger than it is.
-void join_groups(Shape& dims, size_t place, int64_t head_axis) {
-  require(place < dims.size() && dims[place] > 0, "every buffer must have a group of heads");
-  const int64_t groups = dims[place];
-  dims.erase(dims.begin() + place);
-  require(head_axis <= 0 && static_cast<size_t>(-head_axis) <= dims.size() - place,
-          "a buffer's heads must follow its batch axes");
-  if (head_axis < 0) dims.end()[head_axis] *= groups;
+[[noreturn]] void refuse(const std::string& name, const std::string& rule,
+                         const ffi::AnyBuffer& buffer) {
+  throw std::invalid_argument(name + " must " + rule + ", got " +
+                              describe(buffer.element_type(), buffer.dimensions()));
 }
 
 }  // namespace
@@ -66,81 +32,106 @@ void require(bool holds, const char* rule) {
   if (!holds) throw std::invalid_argument(rule);
 }
 
-Buffers::Buffers(const CallBuffers& call, size_t operand_count, size_t result_count, size_t rank) {
-  const auto& [operands, results, head_axes] = call;
-  if (operands.size() != operand_count || results.size() != result_count) {
+Buffers::Buffers(const CallBuffers& call, size_t operand_count, size_t result_count)
+    : rule_(call.rule) {
+  if (call.operands.size() != operand_count || call.results.size() != result_count) {
     throw std::invalid_argument("expected " + std::to_string(operand_count) + " operands and " +
                                 std::to_string(result_count) + " results, got " +
-                                std::to_string(operands.size()) + " and " +
-                                std::to_string(results.size()));
+                                std::to_string(call.operands.size()) + " and " +
+                                std::to_string(call.results.size()));
   }
+  require(rule_.grid_axes >= 1 && rule_.grid_axes <= kAxes, "a grid must have 1 to 3 axes");
   for (size_t i = 0; i < operand_count; ++i) {
-    auto buffer = operands.get<ffi::AnyBuffer>(i);
+    auto buffer = call.operands.get<ffi::AnyBuffer>(i);
     require(buffer.has_value(), "every operand must be an array");
-    buffers_.push_back(unpack(*buffer));
+    buffers_.push_back(*buffer);
   }
   for (size_t i = 0; i < result_count; ++i) {
-    auto buffer = results.get<ffi::AnyBuffer>(i);
+    auto buffer = call.results.get<ffi::AnyBuffer>(i);
     require(buffer.has_value(), "every result must be an array");
-    buffers_.push_back(unpack(**buffer));
+    buffers_.push_back(**buffer);
   }
-  const Shape& dims = buffers_[0].dims;
-  if (head_axes.size() > 0) {
-    require(head_axes.size() == buffers_.size(), "head_axes must have an entry for each buffer");
-    require(dims.size() > rank, "every buffer must have a group of heads");
-    const size_t place = dims.size() - rank - 1;
-    for (size_t i = 0; i < buffers_.size(); ++i) join_groups(buffers_[i].dims, place, head_axes[i]);
-  }
-  if (dims.size() < rank) {
-    refuse("the first operand", "have at least " + std::to_string(rank) + " axes", buffers_[0]);
-  }
-  leading_.assign(dims.begin(), dims.end() - rank);
-}
-
-int64_t Buffers::examples() const {
-  return std::accumulate(leading_.begin(), leading_.end(), int64_t{1}, std::multiplies<>());
+  element();
 }
 
 Element Buffers::element() const {
-  switch (activation_type()) {
-    case ffi::F32:
-      return Element::kFloat32;
-    case ffi::BF16:
-      return Element::kBFloat16;
-    case ffi::F16:
-      return Element::kFloat16;
-    default:
-      refuse("the first operand", "be float32, bfloat16 or float16", buffers_[0]);
+  const ffi::DataType type = buffers_[0].element_type();
+  if (type == ffi::F32) return Element::kFloat32;
+  if (type == ffi::BF16) return Element::kBFloat16;
+  if (type == ffi::F16) return Element::kFloat16;
+  refuse("the first operand", "be float32, bfloat16 or float16", buffers_[0]);
+}
+
+int64_t Buffers::examples() const {
+  return std::accumulate(leading_.begin(), leading_.end() - rule_.has_groups, int64_t{1},
+                         std::multiplies<>());
+}
+
+int64_t Buffers::extent(std::string_view axis, int index) const {
+  const Axis* known = find(axis, index);
+  return known ? known->extent : 0;
+}
+
+void Buffers::read_grid(std::string_view axis, int64_t (&extents)[kAxes]) const {
+  const bool is_known = find(axis, kAxes - 1);
+  for (int a = 0; a < kAxes; ++a)
+    extents[a] = a < kAxes - rule_.grid_axes ? is_known : extent(axis, a);
+}
+
+const Buffers::Axis* Buffers::find(std::string_view name, int index) const {
+  for (const Axis& axis : known_) {
+    if (axis.index == index && axis.name == name) return &axis;
   }
+  return nullptr;
 }
 
-Shape Buffers::peek(const char* name, size_t rank, size_t ahead) const {
-  const Buffer& buffer = buffers_.at(next_ + ahead);
-  const Shape& dims = buffer.dims;
-  if (dims.size() != leading_.size() + rank) {
-    refuse(name, "have " + std::to_string(leading_.size() + rank) + " axes", buffer);
+std::vector<Buffers::Axis> Buffers::axes_of(const Operand& operand) const {
+  std::vector<Axis> axes;
+  axes.reserve(2 * kAxes);
+  for (size_t start = 0; start < operand.axes.size();) {
+    const std::string_view name = operand.axes.substr(start, operand.axes.find(' ', start) - start);
+    start += name.size() + 1;
+    if (name[0] != '*') axes.push_back({name, 0, 0});
+    for (int a = kAxes - rule_.grid_axes; name[0] == '*' && a < kAxes; ++a)
+      axes.push_back({name, a, 0});
   }
-  return Shape(dims.end() - rank, dims.end());
+  return axes;
 }
 
-void* Buffers::take_checked(const char* name, ffi::DataType type, const Shape& shape) {
-  const Buffer& buffer = buffers_.at(next_++);
-  Shape expected = leading_;
-  expected.insert(expected.end(), shape.begin(), shape.end());
-  if (buffer.type != type || buffer.dims != expected) {
-    refuse(name, "be " + describe(type, expected), buffer);
+void* Buffers::take_one(const Operand& operand, const char* role, bool is_present) {
+  const ffi::AnyBuffer& buffer = buffers_[next_++];
+  const auto fail = [&](const std::string& rule) {
+    refuse(std::string(operand.name) + role, rule, buffer);
+  };
+  if (!is_present) {
+    if (buffer.element_count() > 0) fail("be empty in this call");
+    return nullptr;
   }
-  return buffer.data;
-}
 
-bool Buffers::next_is_present() const {
-  const Shape& dims = buffers_.at(next_).dims;
-  return std::find(dims.begin(), dims.end(), 0) == dims.end();
-}
+  const auto dims = buffer.dimensions();
+  const std::vector<Axis> axes = axes_of(operand);
+  if (next_ == 1) {
+    const size_t least = axes.size() + rule_.has_groups;
+    if (dims.size() < least) fail("have at least " + std::to_string(least) + " axes");
+    leading_.assign(dims.begin(), dims.end() - axes.size());
+  }
+  const size_t rank = leading_.size() + axes.size();
+  if (dims.size() != rank) fail("have " + std::to_string(rank) + " axes");
 
-void Buffers::skip_absent(const char* name) {
-  if (next_is_present()) refuse(name, "be empty in this call", buffers_[next_]);
-  ++next_;
+  Shape shape = leading_;
+  shape.reserve(rank);
+  for (const auto& [name, index, _] : axes) {
+    const int64_t first = std::isdigit(name[0]) ? std::stoi(std::string(name)) : dims[shape.size()];
+    if (!find(name, index)) known_.push_back({name, index, first});
+    shape.push_back(extent(name, index));
+  }
+  const ffi::DataType types[] = {buffers_[0].element_type(), ffi::F32, ffi::PRED, ffi::S32,
+                                 ffi::U32};
+  if (buffer.element_type() != types[operand.type] ||
+      !std::equal(shape.begin(), shape.end(), dims.begin())) {
+    fail("be " + describe(types[operand.type], shape));
+  }
+  return buffer.untyped_data();
 }
 
 }  // namespace jax_attn

@@ -1,4 +1,4 @@
-// Takes a custom call's buffers in order, checking each one's type and shape.
+// Takes a custom call's buffers in order, and holds each to its declaration.
 #pragma once
 
 #include <stdexcept>
@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "common/base.h"
+#include "common/descriptors.h"
+#include "common/operands.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_attn {
@@ -37,62 +39,62 @@ using Shape = std::vector<int64_t>;
 struct CallBuffers {
   ffi::RemainingArgs operands;
   ffi::RemainingRets results;
-
-  // XLA can split a custom call between devices only along leading axes. So a call on several
-  // devices shows each buffer as [*batch, groups, ...], with its heads divided into the groups, and
-  // in a layout that keeps them in their place in memory. This lists that place for each buffer,
-  // counted from the end. 0 stands for a buffer without heads, which holds one whole copy after
-  // another. It is empty in any other call.
-  ffi::Span<const int32_t> head_axes;
+  BufferRule rule;
 };
 
-// A buffer as it lies in memory.
-struct Buffer {
-  ffi::DataType type;
-  Shape dims;
-  void* data;
-};
-
-// The operands, then the results. All share the first operand's leading axes, and the shapes given
-// here leave those out. A buffer with no elements stands for an optional one that is absent.
+// The operands, then the results. All share the first one's leading axes. Each axis that the
+// declarations name has one extent, which the first buffer that has the axis sets.
 class Buffers {
  public:
-  // `rank` counts the axes of one example of the first operand.
-  Buffers(const CallBuffers& call, size_t operand_count, size_t result_count, size_t rank);
+  Buffers(const CallBuffers& call, size_t operand_count, size_t result_count);
 
-  int64_t examples() const;
-  ffi::DataType activation_type() const { return buffers_[0].type; }
+  // Fills a struct of operands.h from the next buffers. An optional one with no elements is absent.
+  template <class Arrays>
+  void take(Arrays& arrays, const char* role = "") {
+    arrays.for_each([&](auto*& array, const Operand& operand) {
+      const bool is_present = operand.presence == Operand::kRequired || !is_empty(next_);
+      array = static_cast<std::decay_t<decltype(array)>>(take_one(operand, role, is_present));
+    });
+  }
+
+  // The first operands have a gradient exactly where they are present.
+  template <class Arrays>
+  void take_gradients(Arrays& arrays) {
+    size_t input = 0;
+    arrays.for_each([&](auto*& array, const Operand& operand) {
+      const bool is_present = !is_empty(input++) || operand.presence == Operand::kRequired;
+      array =
+          static_cast<std::decay_t<decltype(array)>>(take_one(operand, "'s gradient", is_present));
+    });
+  }
+
+  // Sets the extent of an axis that no buffer so far has.
+  void define(std::string_view axis, int64_t extent) { known_.push_back({axis, 0, extent}); }
+
+  // These follow from the buffers that have been taken. An axis that none has is empty.
   Element element() const;
-
-  // The shape of the buffer that is `ahead` places after the next, which must have `rank` axes.
-  Shape peek(const char* name, size_t rank, size_t ahead = 0) const;
-  bool next_is_present() const;
-
-  template <class T>
-  T* take(const char* name, ffi::DataType type, const Shape& shape) {
-    return static_cast<T*>(take_checked(name, type, shape));
-  }
-
-  // For a buffer that must be there exactly when `present`.
-  template <class T>
-  T* take_if(bool present, const char* name, ffi::DataType type, const Shape& shape) {
-    if (present) return take<T>(name, type, shape);
-    skip_absent(name);
-    return nullptr;
-  }
-
-  template <class T>
-  T* take_optional(const char* name, ffi::DataType type, const Shape& shape) {
-    return take_if<T>(next_is_present(), name, type, shape);
-  }
+  int64_t examples() const;
+  int64_t groups() const { return rule_.has_groups ? leading_.back() : 1; }
+  int64_t extent(std::string_view axis, int index = 0) const;
+  void read_grid(std::string_view axis, int64_t (&extents)[kAxes]) const;
 
  private:
-  void* take_checked(const char* name, ffi::DataType type, const Shape& shape);
-  void skip_absent(const char* name);
+  struct Axis {
+    std::string_view name;
+    int index;  // within a grid
+    int64_t extent;
+  };
 
-  std::vector<Buffer> buffers_;
-  Shape leading_;
+  bool is_empty(size_t buffer) const { return buffers_[buffer].element_count() == 0; }
+  const Axis* find(std::string_view name, int index) const;
+  std::vector<Axis> axes_of(const Operand& operand) const;
+  void* take_one(const Operand& operand, const char* role, bool is_present);
+
+  const BufferRule rule_;
+  std::vector<ffi::AnyBuffer> buffers_;
   size_t next_ = 0;
+  Shape leading_;
+  std::vector<Axis> known_;
 };
 
 }  // namespace jax_attn

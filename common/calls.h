@@ -12,15 +12,12 @@ namespace jax_attn {
 
 using AxisRules = std::array<AxisRule, kAxes>;
 
-// Operands: LocalInputs, then LocalAttention's other arrays in their order. Results: LocalResults.
+// A forward call takes inputs and data, and gives results. A backward call takes inputs, data, the
+// saved results and cotangents, and gives the inputs' gradients.
 LocalForward read_local_forward(const CallBuffers& source, const AxisRules& rules,
                                 const ScoreRule& score);
-
-// Operands: the forward's, its results, and LocalCotangents. Results: the gradients.
 LocalBackward read_local_backward(const CallBuffers& source, const AxisRules& rules,
                                   const ScoreRule& score);
-
-// For both, operands and results follow the order of the struct's pointers.
 SelfReferentialForward read_self_referential_forward(const CallBuffers& source,
                                                      const RecurrenceRule& rule);
 SelfReferentialBackward read_self_referential_backward(const CallBuffers& source,

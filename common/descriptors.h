@@ -29,25 +29,38 @@
   FIELD(bool, exact_float32) /* TF32 is not enough */ \
   FIELD(bool, trains)        /* a backward pass runs, or follows */
 
-#define JAX_ATTN_FIELDS_RecurrenceRule(FIELD)                   \
-  FIELD(int64_t, output_dim) /* the width of the `y` columns */ \
-  FIELD(bool, traced)        /* the call writes or reads a trace for the backward pass */
+// The width of the recurrence's `y` columns.
+#define JAX_ATTN_FIELDS_RecurrenceRule(FIELD) FIELD(int64_t, output_dim)
+
+// How every buffer's shape differs from its declaration.
+//
+// XLA can split a custom call between devices only along leading axes. So a call on several devices
+// shows each buffer as [*batch, groups, ...], with its heads divided into the groups, and in a
+// layout that keeps them in their place in memory. One without heads holds a copy for each group.
+#define JAX_ATTN_FIELDS_BufferRule(FIELD)                                               \
+  FIELD(int32_t, grid_axes) /* a grid's earlier axes have length 1, and are left out */ \
+  FIELD(bool, has_groups)
 
 #define JAX_ATTN_DESCRIPTORS(DESCRIPTOR) \
   DESCRIPTOR(AxisRule)                   \
   DESCRIPTOR(ScoreRule)                  \
   DESCRIPTOR(LaunchRule)                 \
-  DESCRIPTOR(RecurrenceRule)
+  DESCRIPTOR(RecurrenceRule)             \
+  DESCRIPTOR(BufferRule)
 
 namespace jax_attn {
 
 #define JAX_ATTN_DECLARE_FIELD(type, name) type name;
-#define JAX_ATTN_DECLARE(Name)                     \
-  struct Name {                                    \
-    JAX_ATTN_FIELDS_##Name(JAX_ATTN_DECLARE_FIELD) \
+#define JAX_ATTN_COMPARE_FIELD(type, name) &&name == other.name
+#define JAX_ATTN_DECLARE(Name)                                                                \
+  struct Name {                                                                               \
+    JAX_ATTN_FIELDS_##Name(JAX_ATTN_DECLARE_FIELD) bool operator==(const Name& other) const { \
+      return true JAX_ATTN_FIELDS_##Name(JAX_ATTN_COMPARE_FIELD);                             \
+    }                                                                                         \
   };
 JAX_ATTN_DESCRIPTORS(JAX_ATTN_DECLARE)
 #undef JAX_ATTN_DECLARE
+#undef JAX_ATTN_COMPARE_FIELD
 #undef JAX_ATTN_DECLARE_FIELD
 
 }  // namespace jax_attn

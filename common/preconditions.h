@@ -8,7 +8,7 @@
 
 namespace jax_attn {
 
-// What one example has broken. See jax_attn/_backends/preconditions.py.
+// What one example has broken. See jax_attn/_dispatch/preconditions.py.
 struct Verdict {
   int32_t rule;  // a line of the call's messages, counted from 1, or 0 for none
   int32_t values[3];

@@ -118,7 +118,7 @@ void Workers::clear(const std::vector<Region>& regions) const {
 }
 
 bool Turns::wait(int64_t item, const Queue& queue) const {
-  for (int64_t earlier = item - tracks_; earlier >= 0; earlier -= tracks_) {
+  for (int64_t earlier = item - accumulators_; earlier >= 0; earlier -= accumulators_) {
     State state;
     while ((state = states_[earlier].load(std::memory_order_acquire)) == kPending) {
       if (queue.cancelled()) return false;

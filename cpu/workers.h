@@ -54,14 +54,15 @@ class Workers {
 };
 
 // Makes items add to shared sums in the queue's order, whichever threads run them, so that the
-// sums repeat bit for bit. Item i belongs to track i % tracks, and tracks share nothing.
+// sums repeat bit for bit. Item i belongs to accumulator i % accumulators, and accumulators share
+// nothing.
 //
 // Waiting cannot deadlock: every earlier item is already in the hands of a running thread.
 class Turns {
  public:
-  Turns(int64_t items, int64_t tracks) : tracks_(tracks), states_(items) {}
+  Turns(int64_t items, int64_t accumulators) : accumulators_(accumulators), states_(items) {}
 
-  // Calls `add` once the track's earlier items are finished, unless the queue is cancelled.
+  // Calls `add` once the accumulator's earlier items are finished, unless the queue is cancelled.
   template <class Add>
   void take(int64_t item, const Queue& queue, Add add) {
     if (!wait(item, queue)) return;
@@ -77,7 +78,7 @@ class Turns {
 
   bool wait(int64_t item, const Queue& queue) const;
 
-  int64_t tracks_;
+  int64_t accumulators_;
   std::vector<std::atomic<State>> states_;
 };
 

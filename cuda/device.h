@@ -26,7 +26,7 @@ void load_kernel(void (*kernel)(Call)) {
   if (kernel) load_kernel(reinterpret_cast<const void*>(kernel));
 }
 
-// Scratch memory, which XLA provides as one more result.
+// Temporary memory, which XLA provides as one more result.
 struct Workspace {
   uint32_t* words;
   int64_t size;

@@ -36,11 +36,14 @@ execute_process(COMMAND "${nvcc}" --version OUTPUT_VARIABLE banner)
 if(NOT banner MATCHES "release ([0-9]+)" OR CMAKE_MATCH_1 LESS 12)
   do_without("${nvcc} is not nvcc 12 or newer")
 endif()
-execute_process(COMMAND "${nvcc}" -c "${CMAKE_CURRENT_LIST_DIR}/probe.cu" -I "${PROJECT_SOURCE_DIR}"
-                        -ccbin "${CMAKE_CXX_COMPILER}" -o "${CMAKE_CURRENT_BINARY_DIR}/probe.o"
-                RESULT_VARIABLE failed ERROR_VARIABLE complaint)
-if(failed)
-  do_without("${nvcc} does not work with ${CMAKE_CXX_COMPILER}: ${complaint}")
+if(NOT WORKING_COMPILERS STREQUAL "${nvcc} ${CMAKE_CXX_COMPILER}")
+  execute_process(COMMAND "${nvcc}" -c "${CMAKE_CURRENT_LIST_DIR}/probe.cu" -I "${PROJECT_SOURCE_DIR}"
+                          -ccbin "${CMAKE_CXX_COMPILER}" -o "${CMAKE_CURRENT_BINARY_DIR}/probe.o"
+                  RESULT_VARIABLE failed ERROR_VARIABLE complaint)
+  if(failed)
+    do_without("${nvcc} does not work with ${CMAKE_CXX_COMPILER}: ${complaint}")
+  endif()
+  set(WORKING_COMPILERS "${nvcc} ${CMAKE_CXX_COMPILER}" CACHE INTERNAL "")
 endif()
 
 # The architectures.

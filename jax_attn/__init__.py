@@ -1,13 +1,10 @@
 """Windowed, neighborhood and self-referential attention for JAX."""
 
-from jax_attn import _flax  # noqa: F401
-
-# isort: split
 from jax_attn import linen, masked, models, plot, reference
-from jax_attn._export import export_checks
 from jax_attn._layers.neighborhood import NeighborhoodAttention
 from jax_attn._layers.self_referential import SelfReferentialAttention
 from jax_attn._layers.windowed import WindowedAttention
+from jax_attn._ops.export import export_checks
 from jax_attn._ops.neighborhood import neighborhood_attention
 from jax_attn._ops.self_referential import self_referential_attention
 from jax_attn._ops.windowed import windowed_attention

@@ -10,8 +10,8 @@ import conda_nvcc
 import pytest
 
 import jax_attn
-from tests.cuda.gpu_check import STAND_INS
-from tests.emulator.build import ROOT
+from tools import ROOT
+from tools.gpu_check.run import STAND_INS
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 FETCHED = {13: PROJECT["optional-dependencies"]["nvcc"], 12: [conda_nvcc.REQUIREMENT], None: []}
@@ -120,7 +120,7 @@ def test_make_demo_installs_jax_for_the_driver(machine, tmp_path, settings, extr
 
 
 def test_make_test_also_tests_the_card(machine, tmp_path):
-    on_the_card = "venv/bin/python -m tests.cuda.gpu_check"
+    on_the_card = "venv/bin/python -m tools.gpu_check"
     machine()
     commands, _ = dry_run("test", tmp_path)
     assert on_the_card not in commands

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Iterator
 
-from benchmarks import libraries
 from benchmarks.gpu.processes import PEER_SECONDS, Job, Timer, rows_apart
+from benchmarks.peers import third_party
+from benchmarks.peers.comparison import Comparison, in_jax, in_one_line
 from benchmarks.problems import Pattern, Problem
-from benchmarks.rivals import Race, in_jax, in_one_line
 from benchmarks.workloads import normal
 from jax_attn._cli.bench.problems import TRAINING_FLOPS
 
@@ -32,8 +32,8 @@ def prepare(problem: Problem, rounds: int, mode: str) -> Timer:
         "cuda": in_jax(pattern.attention, inputs, mode),
         "copy": in_jax(lambda x: -x, {"x": normal(0, COPY_BYTES // 4)}, "forward"),
     }
-    peers = libraries.peers(libraries.ON_GPU, pattern, inputs, mode)
-    race = Race(own, peers, tolerance=0.02, peer_seconds=PEER_SECONDS)
+    peers = third_party.peers(third_party.ON_GPU, pattern, inputs, mode)
+    race = Comparison(own, peers, tolerance=0.02, peer_seconds=PEER_SECONDS)
 
     def cells() -> list[str]:
         times, others = race.run(rounds)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import jax
 
-from benchmarks.rivals import FAILED
+from benchmarks.peers.comparison import FAILED
 from jax_attn._cli.bench import timing
 
 # Gives a row's cells after its problem and pass.

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 from benchmarks.gpu.processes import PEER_SECONDS, Job, Timer, rows_apart
-from benchmarks.rivals import Race, in_jax, in_one_line
+from benchmarks.peers.comparison import Comparison, in_jax, in_one_line
 from benchmarks.workloads import Workload, self_referential
 
 COLUMNS = ["Batch x length x heads x D", "Pass", "cuda, ms", "Peer, ms"]
@@ -22,7 +22,7 @@ def prepare(make: Callable[[], Workload], rounds: int, mode: str) -> Timer:
     workload = make()
     ours = in_jax(workload.on("cuda"), workload.inputs, mode)
     scan = functools.partial(in_jax, workload.make_peer(), workload.inputs, mode)
-    race = Race({"cuda": ours}, {"lax.scan": scan}, tolerance=0.02, peer_seconds=PEER_SECONDS)
+    race = Comparison({"cuda": ours}, {"lax.scan": scan}, tolerance=0.02, peer_seconds=PEER_SECONDS)
 
     def cells() -> list[str]:
         times, others = race.run(rounds)

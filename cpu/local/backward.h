@@ -4,7 +4,7 @@
 // results in the queue's order, since halos overlap and float addition is not associative.
 #pragma once
 
-#include "cpu/local/chain.h"
+#include "cpu/local/accumulators.h"
 #include "cpu/local/isolation.h"
 #include "cpu/workers.h"
 
@@ -40,11 +40,11 @@ class LocalBackwardWorker {
     return panels_.size() > 0 || block.rounds > 1;
   }
 
-  void add_gradients(const Round& round, Chain chain, ChainSums& sums) {
+  void add_gradients(const Round& round, KeyHead key_head, Accumulator& sums) {
     const Block& block = round.block;
     for (int i = 0; i < panels_.size(); ++i) {
       const PackedPanel& panel = panels_[i];
-      sums.keys(panel.set).add(chain, panel.visibility, gradients_[i]);
+      sums.keys(panel.set).add(key_head, panel.visibility, gradients_[i]);
       if (!panel.has_bias) continue;
       panel.visibility.collect_bias(gradients_[i].bias.data(),
                                     call_.gradients.bias + bias_offset(p_, block));
@@ -90,8 +90,8 @@ class LocalBackwardWorker {
       prefetcher_.want(element, buffer, dim, tile.rows, lanes_);
     };
     want(p_.element, query_array(p_.inputs, block), p_.head_dim);
-    want(p_.element, call_.results.out, p_.value_dim);
-    if (call_.results.remainder) want(p_.element, call_.results.remainder, p_.value_dim);
+    want(p_.element, call_.saved.out, p_.value_dim);
+    if (call_.saved.remainder) want(p_.element, call_.saved.remainder, p_.value_dim);
     want(p_.element, call_.cotangents.out, p_.value_dim);
     want(p_.element, query_array(call_.gradients, block), p_.head_dim);
   }
@@ -107,8 +107,8 @@ class LocalBackwardWorker {
     load_lanes(tile, lanes_, p_.element, call_.cotangents.out, p_.value_dim, cotangents);
     load_statistics(tile);
     transpose(cotangents, lanes_, width, cotangent_columns_.data(), 1.0f);
-    if (call_.results.remainder) add_to_baselines(tile, call_.results.remainder);
-    add_to_baselines(tile, call_.results.out);
+    if (call_.saved.remainder) add_to_baselines(tile, call_.saved.remainder);
+    add_to_baselines(tile, call_.saved.out);
   }
 
   // A baseline is the cotangent dotted with the unrounded output, less the log-sum-exp's. It is
@@ -129,12 +129,12 @@ class LocalBackwardWorker {
     const int64_t width = padded(p_.value_dim);
     const auto cotangent = [&](int lane) { return cotangent_rows_.data() + lane * width; };
     // A lane that is not live gets probabilities of 0.
-    std::fill_n(tops_, lanes_, kInfinity);
+    std::fill_n(row_maxima_, lanes_, kInfinity);
     std::fill_n(log_totals_, lanes_, 1.0f);
     std::fill_n(baselines_, lanes_, 0.0f);
     live_ = 0;
     for_each_lane(tile.real, [&](int lane) {
-      const Normalizer normalizer = call_.results.normalizers[tile.rows[lane]];
+      const Normalizer normalizer = call_.saved.normalizers[tile.rows[lane]];
       const float d_lse = call_.cotangents.lse ? call_.cotangents.lse[tile.rows[lane]] : 0;
       // An output that the loss does not use passes nothing back, even if it is NaN.
       const bool is_unused = isolates_ && d_lse == 0 &&
@@ -144,7 +144,7 @@ class LocalBackwardWorker {
         return;
       }
       live_ |= Lanes{1} << lane;
-      tops_[lane] = normalizer.top;
+      row_maxima_[lane] = normalizer.row_max;
       log_totals_[lane] = normalizer.total;
       baselines_[lane] = -d_lse;
     });
@@ -162,7 +162,7 @@ class LocalBackwardWorker {
       compute_logits(p_.score, panel, chunk, query_columns_.data(), p, slopes, prefetcher_);
       dot_keys(chunk, panel.values, cotangent_columns_.data(), ds, prefetcher_);
 
-      if (p_.dropout_seeds) {
+      if (p_.data.dropout_seeds) {
         through_softmax(chunk, Dropout(p_.score, tile, panel, chunk.keys), p, ds);
       } else {
         through_softmax(chunk, [](int, int) { return 1.0f; }, p, ds);
@@ -199,11 +199,11 @@ class LocalBackwardWorker {
     for (int i = 0; i < chunk.lanes; i += kWidth) {
       const int lane = chunk.first_lane + i;
       const Mask mask(lane);
-      const Floats top = load(tops_ + lane), log_total = load(log_totals_ + lane);
+      const Floats row_max = load(row_maxima_ + lane), log_total = load(log_totals_ + lane);
       const Floats baseline = load(baselines_ + lane);
       for (int j = 0, at = i; j < chunk.keys.count; ++j, at += chunk.lanes) {
         const Floats logit = mask(chunk.keys[j], load(p + at), -kInfinity);
-        const Floats probability = exp_nonpositive(logit - top - log_total);
+        const Floats probability = exp_nonpositive(logit - row_max - log_total);
         const auto factors = dropout(j, lane);
         store(ds + at, probability * (load(ds + at) * factors - baseline));
         store(p + at, probability * factors);
@@ -245,7 +245,7 @@ class LocalBackwardWorker {
   // The current tile, as [lanes, dim] and as [dim, lanes]. Queries are scaled.
   Scratch query_rows_, query_columns_, cotangent_rows_, cotangent_columns_, output_columns_, rows_;
   Lanes live_ = 0;  // those that pass a gradient back
-  alignas(64) float tops_[kWideTile], log_totals_[kWideTile],
+  alignas(64) float row_maxima_[kWideTile], log_totals_[kWideTile],
       baselines_[kWideTile], ones_[kWideTile];
 };
 
@@ -268,29 +268,30 @@ inline void local_backward(const LocalBackward& call, const Workers& workers) {
 
   const Plan plan(p, kWidth);
   const int64_t sharing = p.heads_per_kv_head();
-  const int64_t links = sharing * plan.round_slots() + 1;  // the last one finishes the sums
-  const Tracks tracks(p, links, workers.threads());
-  std::vector<ChainSums> sums;
-  for (int64_t track = 0; track < tracks.size(); ++track) sums.emplace_back(call);
+  const int64_t steps = sharing * plan.round_slots() + 1;  // the last one finishes the sums
+  const Rotation rotation(p, steps, workers.threads());
+  std::vector<Accumulator> sums;
+  for (int64_t i = 0; i < rotation.accumulators(); ++i) sums.emplace_back(call);
 
-  Turns turns(tracks.items(), tracks.size());
-  workers.run(tracks.items(), [&](Queue& queue) {
+  Turns turns(rotation.items(), rotation.accumulators());
+  workers.run(rotation.items(), [&](Queue& queue) {
     LocalBackwardWorker worker(call, plan);
     for (int64_t item; queue.pop(item);) {
-      const Tracks::Place at = tracks.place(item);
-      if (!at.chain) {
+      const Rotation::Place at = rotation.place(item);
+      if (!at.key_head) {
         turns.pass(item);
         continue;
       }
-      const Chain chain = *at.chain;
-      if (at.link == links - 1) {
-        turns.take(item, queue, [&] { sums[at.track].finish(chain); });
+      const KeyHead key_head = *at.key_head;
+      if (at.step == steps - 1) {
+        turns.take(item, queue, [&] { sums[at.accumulator].finish(key_head); });
         continue;
       }
-      const int64_t head = chain.kv_head * sharing + at.link % sharing;
-      const auto round = plan.round(chain.example, head, at.link / sharing);
+      const int64_t head = key_head.kv_head * sharing + at.step % sharing;
+      const auto round = plan.round(key_head.example, head, at.step / sharing);
       if (round && worker.run(*round)) {
-        turns.take(item, queue, [&] { worker.add_gradients(*round, chain, sums[at.track]); });
+        turns.take(item, queue,
+                   [&] { worker.add_gradients(*round, key_head, sums[at.accumulator]); });
       } else {
         turns.pass(item);
       }

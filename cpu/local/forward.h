@@ -52,10 +52,10 @@ class LocalForwardWorker {
   }
 
   struct State {
-    float* queries;  // [head_dim, lanes], scaled
-    float* sums;     // [value_dim, lanes], of values weighted by exp(logit - peak)
-    float* peaks;    // the largest logit so far
-    float* totals;   // the sum of the weights
+    float* queries;     // [head_dim, lanes], scaled
+    float* sums;        // [value_dim, lanes], of values weighted by exp(logit - row_max)
+    float* row_maxima;  // the largest logit so far
+    float* totals;      // the sum of the weights
   };
 
   int64_t state_size() const { return (padded(p_.head_dim) + padded(p_.value_dim) + 2) * lanes_; }
@@ -63,8 +63,8 @@ class LocalForwardWorker {
   State state_at(int64_t index) const {
     float* queries = states_.data() + index * state_size();
     float* sums = queries + padded(p_.head_dim) * lanes_;
-    float* peaks = sums + padded(p_.value_dim) * lanes_;
-    return {queries, sums, peaks, peaks + lanes_};
+    float* row_maxima = sums + padded(p_.value_dim) * lanes_;
+    return {queries, sums, row_maxima, row_maxima + lanes_};
   }
 
   void prefetch(const Block& block, const Tile& tile) {
@@ -79,7 +79,7 @@ class LocalForwardWorker {
     load_lanes(tile, lanes_, p_.element, query_array(p_.inputs, block), p_.head_dim, rows_.data());
     transpose(rows_.data(), lanes_, padded(p_.head_dim), state.queries, p_.score.scale);
     std::fill_n(state.sums, padded(p_.value_dim) * lanes_, 0.0f);
-    std::fill_n(state.peaks, lanes_, -kInfinity);
+    std::fill_n(state.row_maxima, lanes_, -kInfinity);
     std::fill_n(state.totals, lanes_, 0.0f);
   }
 
@@ -88,7 +88,7 @@ class LocalForwardWorker {
     for_each_chunk(panel.keys_of(tile, prefetcher_), lanes_, [&](const Chunk& chunk) {
       compute_logits(p_.score, panel, chunk, state.queries, weights, nullptr, prefetcher_);
       update_softmax(chunk, state, weights, decay);
-      if (p_.dropout_seeds) {
+      if (p_.data.dropout_seeds) {
         const Dropout dropout(p_.score, tile, panel, chunk.keys);
         for_each_vector(chunk, [&](int j, int lane, int at) {
           store(weights + at, load(weights + at) * dropout(j, lane));
@@ -102,32 +102,32 @@ class LocalForwardWorker {
     });
   }
 
-  // Turns logits into weights relative to the new peak. `decay` brings earlier sums to that peak.
+  // Turns logits into weights relative to the new maximum. `decay` brings earlier sums to it.
   void update_softmax(const Chunk& chunk, const State& state, float* weights, float* decay) const {
     const Keys keys = chunk.keys;
     const int lanes = chunk.lanes;
     for (int i = 0; i < lanes; i += kWidth) {
       const int lane = chunk.first_lane + i;
       float* column = weights + i;
-      const Floats old_peak = load(state.peaks + lane);
-      Floats peak = old_peak;
+      const Floats old_max = load(state.row_maxima + lane);
+      Floats row_max = old_max;
       const Mask mask(lane);
       for (int j = 0; j < keys.count; ++j) {
         const Floats logit = mask(keys[j], load(column + j * lanes), -kInfinity);
         store(column + j * lanes, logit);
-        peak = maximum(logit, peak);
+        row_max = maximum(logit, row_max);
       }
-      store(state.peaks + lane, peak);
+      store(state.row_maxima + lane, row_max);
 
       // A lane that has seen nothing would compute -inf - -inf.
-      const Floats shift = peak == -kInfinity ? Floats{} : peak;
+      const Floats shift = row_max == -kInfinity ? Floats{} : row_max;
       Floats total{};
       for (int j = 0; j < keys.count; ++j) {
         const Floats weight = exp_nonpositive(load(column + j * lanes) - shift);
         store(column + j * lanes, weight);
         total += weight;
       }
-      const Floats factor = exp_nonpositive(old_peak - shift);
+      const Floats factor = exp_nonpositive(old_max - shift);
       store(decay + lane, factor);
       store(state.totals + lane, load(state.totals + lane) * factor + total);
     }
@@ -148,7 +148,8 @@ class LocalForwardWorker {
     store_lanes(tile, seeing, rows_.data(), p_.element, results_.out, dim);
     for_each_lane(tile.owned, [&](int lane) {
       results_.normalizers[tile.rows[lane]] =
-          seeing >> lane & 1 ? Normalizer{state.peaks[lane], state.totals[lane]} : Normalizer{};
+          seeing >> lane & 1 ? Normalizer{state.row_maxima[lane], state.totals[lane]}
+                             : Normalizer{};
     });
     if (!results_.remainder) return;
     if (tile.real) keep_remainders(p_.element, rows_.data(), lanes_ * padded(dim));
@@ -156,7 +157,7 @@ class LocalForwardWorker {
   }
 
   const LocalAttention& p_;
-  const LocalResults<void, Normalizer> results_;
+  const LocalResults results_;
   const Plan& plan_;
   Tiles tiles_;
   int lanes_ = 0;

@@ -64,8 +64,8 @@ inline std::pair<const void*, const void*> key_arrays(const LocalInputs& arrays,
   return {arrays.key, arrays.value};
 }
 
-template <class Activation, class Table>
-Activation* query_array(const LocalArrays<Activation, Table>& arrays, const Block& block) {
+template <class Arrays>
+auto* query_array(const Arrays& arrays, const Block& block) {
   return block.global && arrays.global_query ? arrays.global_query : arrays.query;
 }
 

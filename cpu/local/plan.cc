@@ -11,7 +11,7 @@ namespace {
 // Each of these queries sees every key, so few make a large enough unit of work.
 constexpr int64_t kGlobalBlock = 256;
 
-int64_t block_count(const Layout& layout) { return volume(layout.groups) * volume(layout.blocks); }
+int64_t block_count(const Tiling& tiling) { return volume(tiling.groups) * volume(tiling.blocks); }
 
 int64_t panel_count(const Block& block) {
   int64_t count = 1;
@@ -20,13 +20,13 @@ int64_t panel_count(const Block& block) {
 }
 
 // No two tokens of one of the example's segments are this far apart. It is a power of 2, so that
-// examples share layouts.
+// examples share tilings.
 int64_t segment_reach(const LocalAttention& problem, int64_t example) {
-  if (!problem.segment_bounds) return INT32_MAX;
+  if (!problem.data.segment_bounds) return INT32_MAX;
   int64_t reach = 1;
   Range last = {0, 0};
   for (int64_t i = 0; i < problem.keys[2]; ++i) {
-    const Range own = problem.segment_bounds[example * problem.keys[2] + i];
+    const Range own = problem.data.segment_bounds[example * problem.keys[2] + i];
     if (own.begin < last.begin || own.end < last.end || i < own.begin || i >= own.end) {
       throw std::invalid_argument("segment_bounds must hold their keys, and never decrease");
     }
@@ -57,23 +57,23 @@ int64_t Run::count_up_to(int64_t position) const {
 Plan::Plan(const LocalAttention& problem, int vector_width)
     : problem_(problem), capacity_(panel_capacity(problem)) {
   listed_rounds_ = greater(1, ceil_div(problem.additional, capacity_));
-  if (problem.global_mask) list_global_tokens();
+  if (problem.data.global_mask) list_global_tokens();
   global_rounds_ = greater(listed_rounds_, ceil_div(problem.key_count(), capacity_));
 
-  head_layouts_.resize(problem.examples * problem.heads);
+  head_tilings_.resize(problem.examples * problem.heads);
   int64_t reach = 0;
-  for (size_t i = 0; i < head_layouts_.size(); ++i) {
+  for (size_t i = 0; i < head_tilings_.size(); ++i) {
     if (i % problem.heads == 0) reach = segment_reach(problem, i / problem.heads);
     Extents dilation;
     for (int a = 0; a < kAxes; ++a) dilation[a] = problem.dilation_of(i, a);
-    const auto [entry, is_new] = layouts_.try_emplace({dilation, reach});
-    head_layouts_[i] = &entry->second;
+    const auto [entry, is_new] = tilings_.try_emplace({dilation, reach});
+    head_tilings_[i] = &entry->second;
     if (!is_new) continue;
-    const Layout& layout = entry->second =
-        choose_layout(reaching(problem, reach), dilation, vector_width);
-    const int64_t rounds = greater(layout.panels_per_halo, listed_rounds_);
-    window_blocks_ = greater(window_blocks_, block_count(layout));
-    window_rounds_ = greater(window_rounds_, block_count(layout) * rounds);
+    const Tiling& tiling = entry->second =
+        choose_tiling(reaching(problem, reach), dilation, vector_width);
+    const int64_t rounds = greater(tiling.panels_per_halo, listed_rounds_);
+    window_blocks_ = greater(window_blocks_, block_count(tiling));
+    window_rounds_ = greater(window_rounds_, block_count(tiling) * rounds);
   }
 }
 
@@ -86,7 +86,8 @@ void Plan::list_global_tokens() {
     const Interval present = frame(example, 2).present(keys);
     for (int64_t position = present.begin; position < present.end; ++position) {
       const int64_t token = example * keys + position - frame(example, 2).key_origin;
-      if (problem_.global_mask[token] && (!problem_.token_mask || problem_.token_mask[token])) {
+      if (problem_.data.global_mask[token] &&
+          (!problem_.data.token_mask || problem_.data.token_mask[token])) {
         global_positions_[example].push_back(position);
       }
     }
@@ -100,7 +101,7 @@ Box Plan::line(int64_t example, const Run& run) const {
 }
 
 Run Plan::global_keys(int64_t example) const {
-  if (!problem_.global_mask) return {0, 1, 0};
+  if (!problem_.data.global_mask) return {0, 1, 0};
   const std::vector<int32_t>& positions = global_positions_[example];
   return {0, 1, int64_t(positions.size()), positions.data()};
 }
@@ -122,7 +123,7 @@ std::optional<Round> Plan::round(int64_t example, int64_t head, int64_t slot) co
   const bool global = slot < global_blocks_ * global_rounds_;
   if (!global) slot -= global_blocks_ * global_rounds_;
   const int64_t rounds =
-      global ? global_rounds_ : greater(layout(example, head).panels_per_halo, listed_rounds_);
+      global ? global_rounds_ : greater(tiling(example, head).panels_per_halo, listed_rounds_);
   const std::optional<Block> found = global ? global_block(example, head, slot / rounds)
                                             : window_block(example, head, slot / rounds);
   if (!found || slot % rounds >= found->rounds) return std::nullopt;
@@ -146,7 +147,7 @@ std::optional<Block> Plan::global_block(int64_t example, int64_t head, int64_t i
 }
 
 std::optional<Block> Plan::window_block(int64_t example, int64_t head, int64_t index) const {
-  const Layout& shapes = layout(example, head);
+  const Tiling& shapes = tiling(example, head);
   if (index >= block_count(shapes)) return std::nullopt;
   Block block{};
   block.example = example;
@@ -172,7 +173,7 @@ std::optional<Block> Plan::window_block(int64_t example, int64_t head, int64_t i
 Interval Plan::reachable(int64_t example, int axis, int64_t first, int64_t last) const {
   const AxisFrame own = frame(example, axis);
   const Interval present = own.present(problem_.keys[axis]);
-  if (!problem_.segment_bounds || axis != 2) return present;
+  if (!problem_.data.segment_bounds || axis != 2) return present;
   return intersect(present, problem_.segments_between(example, own.key_origin, first, last));
 }
 

@@ -13,7 +13,7 @@
 #include <optional>
 #include <vector>
 
-#include "cpu/local/layout.h"
+#include "cpu/local/tiling.h"
 
 namespace jax_attn::cpu {
 
@@ -77,8 +77,8 @@ class Plan {
 
  private:
   AxisFrame frame(int64_t example, int axis) const { return problem_.frame(example, axis); }
-  const Layout& layout(int64_t example, int64_t head) const {
-    return *head_layouts_[example * problem_.heads + head];
+  const Tiling& tiling(int64_t example, int64_t head) const {
+    return *head_tilings_[example * problem_.heads + head];
   }
   void list_global_tokens();
   Box line(int64_t example, const Run& run) const;
@@ -91,8 +91,8 @@ class Plan {
 
   const LocalAttention& problem_;
   const int64_t capacity_;
-  std::map<std::pair<Extents, int64_t>, Layout> layouts_;  // by dilation and segments' reach
-  std::vector<const Layout*> head_layouts_;
+  std::map<std::pair<Extents, int64_t>, Tiling> tilings_;  // by dilation and segments' reach
+  std::vector<const Tiling*> head_tilings_;
   std::vector<std::vector<int32_t>> global_positions_;  // by example
   int64_t listed_rounds_ = 1;                           // for the most global or additional keys
   int64_t global_blocks_ = 0, global_rounds_ = 0, window_blocks_ = 0, window_rounds_ = 0;

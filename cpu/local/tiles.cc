@@ -47,7 +47,7 @@ void Tiles::find_places(const LocalAttention& p, const Block& block) {
       place.row = (position - frame.query_origin) * row_stride;
       place.present = present.contains(position);
       place.key = place.present ? (position - frame.key_origin) * key_stride : 0;
-      place.token = p.dropout_seeds ? frame.token_at(position) : 0;
+      place.token = p.data.dropout_seeds ? frame.token_at(position) : 0;
     }
     row_stride *= p.queries[a];
     key_stride *= p.keys[a];
@@ -80,7 +80,7 @@ JAX_ATTN_INLINE void Tiles::for_each_query(const Block& block, const Tile& tile,
 
 void Tiles::fill(const LocalAttention& p, const Block& block, Tile& tile) const {
   // A query takes the masks and ids of the key at its position.
-  const uint8_t* const token_mask = p.token_mask;
+  const uint8_t* const token_mask = p.data.token_mask;
   Lanes owned = 0, real = 0;
   for_each_query(block, tile, [&](int lane, const Place& a, const Place& b, const Place& c) {
     tile.rows[lane] = a.row + b.row + c.row;
@@ -90,18 +90,18 @@ void Tiles::fill(const LocalAttention& p, const Block& block, Tile& tile) const 
   });
   tile.owned = owned;
   tile.real = real;
-  if (!real || (!p.global_mask && !p.segment_ids && !p.dropout_seeds)) return;
+  if (!real || (!p.data.global_mask && !p.data.segment_ids && !p.data.dropout_seeds)) return;
 
   for_each_query(block, tile, [&](int lane, const Place& a, const Place& b, const Place& c) {
     if (!tile.is_real(lane)) return;
     const int64_t key = a.key + b.key + c.key;
-    if (p.global_mask && p.global_mask[key] && !block.global) {
+    if (p.data.global_mask && p.data.global_mask[key] && !block.global) {
       tile.real &= ~(Lanes{1} << lane);
       tile.owned &= ~(Lanes{1} << lane);
     }
-    if (p.segment_ids) tile.segments[lane] = p.segment_ids[key];
-    if (p.dropout_seeds) {
-      const uint32_t seed = p.dropout_seeds[(block.example * p.heads + block.head) * 2];
+    if (p.data.segment_ids) tile.segments[lane] = p.data.segment_ids[key];
+    if (p.data.dropout_seeds) {
+      const uint32_t seed = p.data.dropout_seeds[(block.example * p.heads + block.head) * 2];
       tile.dropout_codes[lane] = token_code(seed, a.token, b.token, c.token);
     }
   });

@@ -23,7 +23,8 @@ void Visibility::assign(const LocalAttention& problem, const Block& block, const
   find_rows();
   for (int a = 0; a < kAxes; ++a) {
     find_intervals(a);
-    if (a == 2 && problem.segment_bounds && panel.set != KeySet::kAdditional) narrow_to_segments();
+    if (a == 2 && problem.data.segment_bounds && panel.set != KeySet::kAdditional)
+      narrow_to_segments();
     find_kinds(a);
     axis_lanes_[a].resize(panel.keys[a].count + 1);
   }
@@ -41,12 +42,13 @@ void Visibility::find_rows() {
   const int64_t example = block_->example, kv_head = block_->head / p.heads_per_kv_head();
   const AxisFrame frames[] = {p.frame(example, 0), p.frame(example, 1), p.frame(example, 2)};
   const bool additional = panel_.set == KeySet::kAdditional;
-  const uint8_t* real = additional ? p.additional_mask : p.token_mask;
+  const uint8_t* real = additional ? p.data.additional_mask : p.data.token_mask;
   // Global keys come once, in their own panels.
-  const uint8_t* elsewhere = panel_.set == KeySet::kWindow ? p.global_mask : nullptr;
-  const int32_t* segment_ids = additional ? nullptr : p.segment_ids;
-  const uint32_t* seed =
-      p.dropout_seeds ? p.dropout_seeds + (example * p.heads + block_->head) * 2 + 1 : nullptr;
+  const uint8_t* elsewhere = panel_.set == KeySet::kWindow ? p.data.global_mask : nullptr;
+  const int32_t* segment_ids = additional ? nullptr : p.data.segment_ids;
+  const uint32_t* seed = p.data.dropout_seeds
+                             ? p.data.dropout_seeds + (example * p.heads + block_->head) * 2 + 1
+                             : nullptr;
   const auto code_at = [&](int64_t i0, int64_t i1, int64_t i2) {
     if (additional) return token_code(*seed, i0, i1, i2);
     return token_code(*seed, frames[0].token_at(i0), frames[1].token_at(i1),

@@ -45,18 +45,18 @@ class RecurrenceBackwardWorker {
 
   void run(const Sequence& sequence) {
     const int64_t offset = sequence.matrix_offset(), size = p_.dim * p_.columns();
-    std::fill_n(call_.weights_gradient + offset, size, 0.0f);
-    if (p_.state) std::fill_n(call_.state_gradient + offset, size, 0.0f);
+    std::fill_n(call_.gradients.weights + offset, size, 0.0f);
+    if (p_.inputs.state) std::fill_n(call_.gradients.state + offset, size, 0.0f);
     matrix_.rewind();
     cotangent_.rewind();
 
-    matrix_.load(call_.final_state + offset);
-    call_.final_state_cotangent ? cotangent_.load(call_.final_state_cotangent + offset)
-                                : cotangent_.clear();
+    matrix_.load(call_.saved.final_state + offset);
+    call_.cotangents.final_state ? cotangent_.load(call_.cotangents.final_state + offset)
+                                 : cotangent_.clear();
     for (Interval episode = sequence.episode_until(p_.length);;) {
       undo_episode(sequence, episode);
       float* sum =
-          sequence.starts_from_state(episode) ? call_.state_gradient : call_.weights_gradient;
+          sequence.starts_from_state(episode) ? call_.gradients.state : call_.gradients.weights;
       cotangent_.save(sum + offset, /*add=*/true);
       if (episode.begin == 0) return;
       episode = sequence.episode_until(episode.begin);
@@ -71,12 +71,12 @@ class RecurrenceBackwardWorker {
   static constexpr int64_t kNoStep = -1;
 
   void load_update(const Sequence& sequence, int64_t t) {
-    const float* trace = call_.trace + sequence.trace_offset(t);
-    load_row<Float32>(trace, p_.trace_key(), p_.dim, key_);
-    load_row<Float32>(trace, p_.trace_change(), p_.columns(), change_);
+    const float* residuals = call_.saved.residuals + sequence.residual_offset(t);
+    load_row<Float32>(residuals, p_.residual_key(), p_.dim, key_);
+    load_row<Float32>(residuals, p_.residual_change(), p_.columns(), change_);
   }
 
-  // A reset cannot be undone, so the matrix that it discarded is rebuilt from the trace.
+  // A reset cannot be undone, so the matrix that it discarded is rebuilt from the residuals.
   void replay(const Sequence& sequence, Interval episode) {
     matrix_.load(sequence.first_matrix(episode));
     const int64_t width = matrix_.width();
@@ -100,7 +100,7 @@ class RecurrenceBackwardWorker {
       if (!sequence.is_real(t)) {
         const int64_t end = t + 1;
         while (t > episode.begin && !sequence.is_real(t - 1)) --t;
-        sequence.clear_rows({t, end}, call_.x_gradient, p_.dim);
+        sequence.clear_rows({t, end}, call_.gradients.x, p_.dim);
         continue;
       }
       if (t > 0) prefetch(sequence, t - 1);
@@ -116,17 +116,18 @@ class RecurrenceBackwardWorker {
   }
 
   void prefetch(const Sequence& sequence, int64_t t) const {
-    prefetch_row(Element::kFloat32, call_.trace, sequence.trace_offset(t), p_.trace_width());
-    prefetch_row(p_.element, p_.x, sequence.row(t) * p_.dim, p_.dim);
-    prefetch_row(p_.element, call_.x_gradient, sequence.row(t) * p_.dim, p_.dim);
-    prefetch_row(p_.element, call_.y_cotangent, sequence.row(t) * p_.output_dim, p_.output_dim);
+    prefetch_row(Element::kFloat32, call_.saved.residuals, sequence.residual_offset(t),
+                 p_.residual_width());
+    prefetch_row(p_.element, p_.inputs.x, sequence.row(t) * p_.dim, p_.dim);
+    prefetch_row(p_.element, call_.gradients.x, sequence.row(t) * p_.dim, p_.dim);
+    prefetch_row(p_.element, call_.cotangents.y, sequence.row(t) * p_.output_dim, p_.output_dim);
   }
 
   void undo_step(const Sequence& sequence, int64_t t, int64_t later) {
-    const float* trace = call_.trace + sequence.trace_offset(t);
-    const float* rates = trace + p_.trace_rates();
+    const float* residuals = call_.saved.residuals + sequence.residual_offset(t);
+    const float* rates = residuals + p_.residual_rates();
     load_update(sequence, t);
-    load_row<Float32>(trace, 0, p_.dim, query_);
+    load_row<Float32>(residuals, 0, p_.dim, query_);
 
     sweep_cotangent();
     for (int64_t c = 0; c < matrix_.width(); c += kWidth) {
@@ -135,7 +136,7 @@ class RecurrenceBackwardWorker {
     sweep_matrix();
     store_input_gradient(sequence, later);
 
-    load_row(p_.element, p_.x, sequence.row(t) * p_.dim, p_.dim, input_);
+    load_row(p_.element, p_.inputs.x, sequence.row(t) * p_.dim, p_.dim, input_);
     d_probe_sums_.total(d_query_);
     d_key_sums_.total(d_key_);
     for (int64_t i = 0; i < p_.dim; i += kWidth) {
@@ -143,7 +144,7 @@ class RecurrenceBackwardWorker {
       store(d_key_ + i, load(d_key_ + i) - load(d_query_ + i));
     }
     // From left to right, since each block's padding spills into the next.
-    load_row(p_.element, call_.y_cotangent, sequence.row(t) * p_.output_dim, p_.output_dim,
+    load_row(p_.element, call_.cotangents.y, sequence.row(t) * p_.output_dim, p_.output_dim,
              d_projection_);
     through_softmax(query_, d_query_, d_projection_ + p_.query_column());
     through_softmax(key_, d_key_, d_projection_ + p_.key_column());
@@ -173,7 +174,7 @@ class RecurrenceBackwardWorker {
   void store_input_gradient(const Sequence& sequence, int64_t t) {
     if (t == kNoStep) return;
     d_input_sums_.total(d_input_);
-    store_row(p_.element, d_input_, p_.dim, call_.x_gradient, sequence.row(t) * p_.dim);
+    store_row(p_.element, d_input_, p_.dim, call_.gradients.x, sequence.row(t) * p_.dim);
   }
 
   // Adds the later step's share to G, then takes k G and G change.

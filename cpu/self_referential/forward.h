@@ -17,11 +17,11 @@ inline void softmax(const float* logits, int64_t size, float* to) {
   const auto logits_at = [&](int64_t i) {
     return lane_indices() < int32_t(size - i) ? load(logits + i) : splat(-kInfinity);
   };
-  Floats peaks = splat(-kInfinity), totals{};
-  for (int64_t i = 0; i < size; i += kWidth) peaks = maximum(logits_at(i), peaks);
-  const float peak = max_lane(peaks);
+  Floats row_maxima = splat(-kInfinity), totals{};
+  for (int64_t i = 0; i < size; i += kWidth) row_maxima = maximum(logits_at(i), row_maxima);
+  const float row_max = max_lane(row_maxima);
   for (int64_t i = 0; i < size; i += kWidth) {
-    const Floats weights = exp_nonpositive(logits_at(i) - peak);
+    const Floats weights = exp_nonpositive(logits_at(i) - row_max);
     store(to + i, weights);
     totals += weights;
   }
@@ -42,7 +42,7 @@ class RecurrenceForwardWorker {
       run_episode(sequence, episode);
     } while (episode.end < p_.length);
     sweep();  // applies the last update
-    matrix_.save(call_.final_state + sequence.matrix_offset());
+    matrix_.save(call_.results.final_state + sequence.matrix_offset());
   }
 
  private:
@@ -68,24 +68,25 @@ class RecurrenceForwardWorker {
   }
 
   void skip(const Sequence& sequence, Interval padding) const {
-    sequence.clear_rows(padding, call_.y, p_.output_dim);
-    if (!call_.trace) return;
-    float* trace = call_.trace + sequence.trace_offset(padding.begin);
-    std::fill_n(trace, padding.size() * p_.trace_width(), 0.0f);
+    sequence.clear_rows(padding, call_.results.y, p_.output_dim);
+    if (!call_.results.residuals) return;
+    float* residuals = call_.results.residuals + sequence.residual_offset(padding.begin);
+    std::fill_n(residuals, padding.size() * p_.residual_width(), 0.0f);
   }
 
   void load_next_input(const Sequence& sequence, Interval steps) {
     const int64_t t = sequence.next_real(steps);
     if (t == steps.end) return next_input_.clear();
-    load_row(p_.element, p_.x, sequence.row(t) * p_.dim, p_.dim, next_input_);
+    load_row(p_.element, p_.inputs.x, sequence.row(t) * p_.dim, p_.dim, next_input_);
     if (t + 1 == steps.end) return;
-    prefetch_row(p_.element, p_.x, sequence.row(t + 1) * p_.dim, p_.dim);
-    prefetch_row(p_.element, call_.y, sequence.row(t) * p_.output_dim, p_.output_dim);
+    prefetch_row(p_.element, p_.inputs.x, sequence.row(t + 1) * p_.dim, p_.dim);
+    prefetch_row(p_.element, call_.results.y, sequence.row(t) * p_.output_dim, p_.output_dim);
   }
 
   // On entry `projection_` is x_t W, and on return the same for the next real step.
   void step(const Sequence& sequence, int64_t t) {
-    store_row(p_.element, projection_, p_.output_dim, call_.y, sequence.row(t) * p_.output_dim);
+    store_row(p_.element, projection_, p_.output_dim, call_.results.y,
+              sequence.row(t) * p_.output_dim);
     softmax(projection_ + p_.query_column(), p_.dim, query_);
     softmax(projection_ + p_.key_column(), p_.dim, key_);
     alignas(64) float rates[kWidth];
@@ -103,12 +104,12 @@ class RecurrenceForwardWorker {
     }
     std::swap(key_, pending_key_);
 
-    if (!call_.trace) return;
-    float* trace = call_.trace + sequence.trace_offset(t);
-    store_row<Float32>(query_, p_.dim, trace, 0);
-    store_row<Float32>(pending_key_, p_.dim, trace, p_.trace_key());
-    store_row<Float32>(pending_change_, p_.columns(), trace, p_.trace_change());
-    std::copy_n(rates, kRates, trace + p_.trace_rates());
+    if (!call_.results.residuals) return;
+    float* residuals = call_.results.residuals + sequence.residual_offset(t);
+    store_row<Float32>(query_, p_.dim, residuals, 0);
+    store_row<Float32>(pending_key_, p_.dim, residuals, p_.residual_key());
+    store_row<Float32>(pending_change_, p_.columns(), residuals, p_.residual_change());
+    std::copy_n(rates, kRates, residuals + p_.residual_rates());
   }
 
   // W += outer(pending key, pending change); response = probe W; projection = next input W.

@@ -15,11 +15,15 @@ class Sequence {
   // In x and y, counted in rows.
   int64_t row(int64_t step) const { return (first_token_ + step) * p_.heads + item_ % p_.heads; }
   int64_t matrix_offset() const { return item_ * p_.dim * p_.columns(); }
-  int64_t trace_offset(int64_t step) const { return (item_ * p_.length + step) * p_.trace_width(); }
+  int64_t residual_offset(int64_t step) const {
+    return (item_ * p_.length + step) * p_.residual_width();
+  }
 
-  bool is_real(int64_t step) const { return !p_.token_mask || p_.token_mask[first_token_ + step]; }
+  bool is_real(int64_t step) const {
+    return !p_.data.token_mask || p_.data.token_mask[first_token_ + step];
+  }
   bool resets(int64_t step) const {
-    return p_.reset && step < p_.length && p_.reset[first_token_ + step];
+    return p_.data.reset && step < p_.length && p_.data.reset[first_token_ + step];
   }
 
   // The first real step of `steps`, or their end.
@@ -49,9 +53,11 @@ class Sequence {
     return {begin, end};
   }
 
-  bool starts_from_state(Interval episode) const { return p_.state && !resets(episode.begin); }
+  bool starts_from_state(Interval episode) const {
+    return p_.inputs.state && !resets(episode.begin);
+  }
   const float* first_matrix(Interval episode) const {
-    return (starts_from_state(episode) ? p_.state : p_.weights) + matrix_offset();
+    return (starts_from_state(episode) ? p_.inputs.state : p_.inputs.weights) + matrix_offset();
   }
 
  private:

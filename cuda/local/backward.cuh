@@ -24,14 +24,14 @@ class Backward {
     if constexpr (!kRowsAreKeys) {
       unrolled<Pairs::kRows>([&](int r) { row_statistics_[r] = rows_.statistics(r); });
     }
-    const auto each_tile = [&](const TokenSet& leg, Stage<C>& stage, TileMask<C> mask) {
+    const auto each_tile = [&](const TokenSet& column_set, Stage<C>& stage, TileMask<C> mask) {
       const bool is_empty = mask.is_empty();
-      if (!is_empty) visit(leg, stage, mask);
+      if (!is_empty) visit(column_set, stage, mask);
       if constexpr (kMaySumBias) {
-        if (!sums_bias(leg)) return;
+        if (!sums_bias(column_set)) return;
         if (is_empty) record_logit_gradients<C>(shared_.logit_gradients, Pairs{});
         __syncthreads();
-        sum_bias_gradient(pass_, shared_, leg.shape, stage.traits.first_ranks);
+        sum_bias_gradient(pass_, shared_, column_set.shape, stage.traits.first_ranks);
       }
     };
     do {
@@ -61,8 +61,8 @@ class Backward {
   }
 
   // The table's gradient cannot be taken back, so the first walk alone adds to it.
-  JAX_ATTN_DEVICE bool sums_bias(const TokenSet& leg) const {
-    return pass_.sums_bias && leg.layout == Layout::kWindow && !isolation_.is_on();
+  JAX_ATTN_DEVICE bool sums_bias(const TokenSet& column_set) const {
+    return pass_.sums_bias && column_set.kind == SetKind::kWindow && !isolation_.is_on();
   }
 
   // Zeroes the pairs that pass no gradient back, where a weight of 0 may have met a NaN.
@@ -86,19 +86,19 @@ class Backward {
     }
   }
 
-  JAX_ATTN_DEVICE void visit(const TokenSet& leg, Stage<C>& stage, TileMask<C> mask) {
+  JAX_ATTN_DEVICE void visit(const TokenSet& column_set, Stage<C>& stage, TileMask<C> mask) {
     Pairs weights = products(stage, 0), slopes;
     multiply(weights, pass_.problem.score.scale);
     if constexpr (C::kGeneral) {
       if (features_.has_softcap()) {
         features_.cap(weights, [&](float slope, int r, int j) { slopes(r, j) = slope; });
       }
-      features_.add_bias(weights, leg, stage.traits);
+      features_.add_bias(weights, column_set, stage.traits);
     }
     mask.hide(weights, rows_);
     weights.for_each([&](float& x, int r, int j) {
       const QueryStatistics query = statistics(stage, r, j);
-      x = ptx::exp2(fmaf(x - query.top, kLog2E, -query.log2_total));
+      x = ptx::exp2(fmaf(x - query.row_max, kLog2E, -query.log2_total));
     });
 
     // From the gradients of the weights to those of the logits, and then of the scores.
@@ -115,7 +115,7 @@ class Backward {
       });
     }
     if constexpr (kMaySumBias) {
-      if (sums_bias(leg)) {
+      if (sums_bias(column_set)) {
         clear_hidden(stage, mask, gradients);
         record_logit_gradients<C>(shared_.logit_gradients, gradients);
       }

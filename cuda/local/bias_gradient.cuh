@@ -47,7 +47,7 @@ JAX_ATTN_DEVICE void sum_bias_gradient(const Pass& pass, const Shared<C>& shared
   const LocalAttention& p = pass.problem;
   const TileShape& rows = pass.rows.shape;
   const auto spread = [&](int a) { return rows.size(a) + columns.size(a) - 1; };
-  float* sums = pass.scratch.bias_sums + blockIdx.x * p.bias_count();
+  float* sums = pass.workspace.bias_sums + blockIdx.x * p.bias_count();
 
 #pragma unroll 1
   for (int n = threadIdx.x; n < spread(0) * spread(1) * spread(2); n += C::kThreads) {

@@ -17,7 +17,7 @@ class Features {
       : problem_(pass.problem), shared_(shared), row_(rows.traits) {}
 
   JAX_ATTN_DEVICE bool has_softcap() const { return problem_.score.softcap != 0; }
-  JAX_ATTN_DEVICE bool has_dropout() const { return problem_.dropout_seeds; }
+  JAX_ATTN_DEVICE bool has_dropout() const { return problem_.data.dropout_seeds; }
 
   // `slopes(derivative, r, j)` is told the derivative of each capped score.
   template <class Slopes>
@@ -32,8 +32,9 @@ class Features {
   }
 
   // Only pairs in a window have a bias. A hidden pair's index may be anything.
-  JAX_ATTN_DEVICE void add_bias(Pairs& scores, const TokenSet& leg, const Columns& columns) const {
-    if (!problem_.inputs.bias || leg.layout != Layout::kWindow) return;
+  JAX_ATTN_DEVICE void add_bias(Pairs& scores, const TokenSet& column_set,
+                                const Columns& columns) const {
+    if (!problem_.inputs.bias || column_set.kind != SetKind::kWindow) return;
     const uint32_t count = static_cast<uint32_t>(problem_.bias_count());
     const float* table = problem_.inputs.bias + int64_t{columns.query_head} * count;
     uint32_t labels[Pairs::kRows];

@@ -9,14 +9,14 @@ __global__ void __launch_bounds__(kListingThreads)
     global_list(const __grid_constant__ ListingCall call) {
   constexpr int kWarps = kListingThreads / kLanes;
   const LocalAttention& p = call.problem;
-  const GlobalList list = call.scratch.global_list(p, blockIdx.x);
+  const GlobalList list = call.workspace.global_list(p, blockIdx.x);
   const int length = static_cast<int>(list.length);
   const int stretch = static_cast<int>(round_up(ceil_div(length, kWarps), kLanes));
   const int begin = warp() * stretch, end = min(begin + stretch, length);
   const auto flags_from = [&](int first) {
     const int64_t entry = int64_t{blockIdx.x} * length + first + lane();
-    return __ballot_sync(kAllLanes, first + lane() < end && p.global_mask[entry] &&
-                                        (!p.token_mask || p.token_mask[entry]));
+    return __ballot_sync(kAllLanes, first + lane() < end && p.data.global_mask[entry] &&
+                                        (!p.data.token_mask || p.data.token_mask[entry]));
   };
 
   int* counts = static_cast<int*>(ptx::shared_memory());

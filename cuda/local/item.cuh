@@ -28,7 +28,7 @@ struct RowAxis {
   AxisFrame frame;
 };
 
-struct Leg {
+struct ColumnSet {
   Run runs[kAxes];
   Source sources[2];
 };
@@ -46,7 +46,7 @@ struct alignas(16) Head {
 struct Item {
   Head head;
   RowAxis rows[kAxes];
-  Leg legs[kMaxLegs];
+  ColumnSet column_sets[kMaxColumnSets];
   uint32_t index, count;  // among the head's items
   int part, parts;
   int row_count, first_listed;  // of the whole pass
@@ -89,7 +89,7 @@ JAX_ATTN_DEVICE int advance(int position, int length) {
   return min(position, INT32_MAX - length) + length;
 }
 
-// One axis of a set of tokens. The general kernels alone meet layouts other than kWindow.
+// One axis of a set of tokens. The general kernels alone meet kinds other than kWindow.
 template <bool kGeneral>
 struct SetAxis {
   const Pass& pass;
@@ -98,23 +98,23 @@ struct SetAxis {
   int a;
   AxisFrame frame;
 
-  JAX_ATTN_DEVICE bool is(Layout layout) const {
-    return kGeneral ? set.layout == layout : layout == Layout::kWindow;
+  JAX_ATTN_DEVICE bool is(SetKind kind) const {
+    return kGeneral ? set.kind == kind : kind == SetKind::kWindow;
   }
-  JAX_ATTN_DEVICE bool is_listed() const { return a == kAxes - 1 && is(Layout::kGlobal); }
+  JAX_ATTN_DEVICE bool is_listed() const { return a == kAxes - 1 && is(SetKind::kGlobal); }
   JAX_ATTN_DEVICE GlobalList list() const {
-    return pass.scratch.global_list(pass.problem, example);
+    return pass.workspace.global_list(pass.problem, example);
   }
 
   // The position in the whole grid at which the array starts.
   JAX_ATTN_DEVICE int origin() const {
-    return is(Layout::kAdditional) ? 0 : set.are_queries ? frame.query_origin : frame.key_origin;
+    return is(SetKind::kAdditional) ? 0 : set.are_queries ? frame.query_origin : frame.key_origin;
   }
 
   // The positions of the array's tokens that are not beyond the example's edge.
   JAX_ATTN_DEVICE Range present() const {
     const Range stored = {origin(), advance(origin(), set.extents[a])};
-    if (is(Layout::kAdditional)) return stored;
+    if (is(SetKind::kAdditional)) return stored;
     const int keys = static_cast<int>(pass.problem.keys[a]);
     return intersect(
         stored, {max(frame.key_origin, 0), min(advance(frame.key_origin, keys), frame.extent)});
@@ -141,21 +141,21 @@ struct SetAxis {
   }
 };
 
-// The ranks among a leg's columns that a present row sees along one axis. Neither end decreases as
+// The ranks in a column set that a present row sees along one axis. Neither end decreases as
 // `member` grows.
 template <class C>
-JAX_ATTN_DEVICE Range reach(const Pass& pass, uint32_t example, const TokenSet& leg, int a,
+JAX_ATTN_DEVICE Range reach(const Pass& pass, uint32_t example, const TokenSet& column_set, int a,
                             const RowAxis& axis, int member) {
   const SetAxis<C::kGeneral> rows = {pass, pass.rows, example, a, axis.frame};
-  const SetAxis<C::kGeneral> columns = {pass, leg, example, a, axis.frame};
-  if (columns.is(Layout::kWindow)) {
+  const SetAxis<C::kGeneral> columns = {pass, column_set, example, a, axis.frame};
+  if (columns.is(SetKind::kWindow)) {
     const int rank = axis.run.rank + member;
     return C::kRowsAreKeys ? pass.windows[a].queries(rank, axis.group_size)
                            : pass.windows[a].keys(rank, axis.group_size);
   }
   Range positions = {0, INT32_MAX};
   const bool is_causal = pass.problem.rules[a].causal;
-  if (is_causal && !rows.is(Layout::kAdditional) && !columns.is(Layout::kAdditional)) {
+  if (is_causal && !rows.is(SetKind::kAdditional) && !columns.is(SetKind::kAdditional)) {
     const int position = rows.origin() + rows.place(axis.run, member);
     positions = C::kRowsAreKeys ? Range{position, INT32_MAX} : Range{0, position + 1};
   }

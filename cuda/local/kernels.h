@@ -21,7 +21,7 @@ constexpr int kFlatThreads = 256;
 constexpr int kStatisticsThreads = 2;  // for each query
 
 struct StatisticsCall {
-  LocalResults<const void, const Normalizer> results;
+  LocalSaved saved;
   LocalCotangents cotangents;
   QueryStatistics* statistics;
   int64_t count, value_dim;
@@ -45,7 +45,7 @@ KernelSet kernel_set();
 
 struct ListingCall {
   LocalAttention problem;
-  Scratch scratch;
+  WorkspaceArrays workspace;
 };
 
 // One block of kListingThreads for each example, with a word of shared memory for each warp.

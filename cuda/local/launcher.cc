@@ -23,10 +23,19 @@ KernelSet kernels_for(Element element, bool is_exact, int architecture) {
   return kernels;
 }
 
-bool is_plain(const LocalAttention& p) {
-  return !p.token_mask && !p.segment_ids && !p.global_mask && !p.additional && !p.inputs.bias &&
-         !p.dropout_seeds && !p.dilation && p.score.softcap == 0 && p.score.scale > 0 &&
-         std::isnormal(2 * p.score.scale);
+// Whether nothing is left of a call, once all that the plain kernels serve is taken away. So a new
+// operand, or a new field of the scores' rule, goes to the general kernels.
+bool is_plain(LocalAttention p) {
+  p.inputs.query = p.inputs.key = p.inputs.value = p.data.frames = nullptr;
+  bool uses_more = false;
+  const auto note = [&](const void* array, const Operand&) { uses_more |= array != nullptr; };
+  p.inputs.for_each(note);
+  p.data.for_each(note);
+
+  ScoreRule scaling{};
+  scaling.scale = p.score.scale;
+  scaling.dropout_gain = 1;
+  return !uses_more && p.score == scaling && scaling.scale > 0 && std::isnormal(2 * scaling.scale);
 }
 
 // Two blocks of one stage overlap copies and products better than one block of two.
@@ -42,7 +51,7 @@ void cut_rows(Pass& pass) {
   const TokenSet& rows = pass.rows;
   uint32_t later_tiles = 1;
   for (int a = kAxes - 1; a >= 0; --a) {
-    const Divisor step(rows.layout == Layout::kWindow ? pass.problem.rules[a].dilation : 1);
+    const Divisor step(rows.kind == SetKind::kWindow ? pass.problem.rules[a].dilation : 1);
     Cut& cut = pass.cuts[a] = {0, rows.extents[a], step, {}, Divisor(later_tiles)};
     const uint32_t tiles = cut.count_tiles(rows.shape.bits[a]);
     cut.tiles = Divisor(tiles);
@@ -74,50 +83,51 @@ Launcher::Launcher(const LocalAttention& problem, const LaunchRule& rule,
       device_(device),
       rule_(rule),
       kernels_(kernels_for(problem.element, rule.exact_float32, device.code_architecture())),
-      plan_(problem, problem.global_mask, is_backward),
+      plan_(problem, problem.data.global_mask, is_backward),
       workspace_(plan_.divide(workspace)) {
-  if (!p_.global_mask) return;
+  if (!p_.data.global_mask) return;
   device_.launch(list_global_tokens, p_.examples, kListingThreads,
-                 kListingThreads / 32 * sizeof(int), {p_, workspace_.scratch});
+                 kListingThreads / 32 * sizeof(int), {p_, workspace_.arrays});
 }
 
 void Launcher::gather_statistics(const LocalBackward& call) const {
   const int64_t count = p_.examples * p_.query_count() * p_.heads;
   launch_flat(kernels_.statistics, kStatisticsThreads * count,
-              {call.results, call.cotangents, workspace_.scratch.statistics, count, p_.value_dim});
+              {call.saved, call.cotangents, workspace_.arrays.statistics, count, p_.value_dim});
 }
 
 void Launcher::run(Role role, const std::optional<TokenSet>& rows,
-                   std::initializer_list<std::optional<TokenSet>> legs, const RowResults& results,
-                   float* bias_gradient) const {
+                   std::initializer_list<std::optional<TokenSet>> column_sets,
+                   const RowResults& results, float* bias_gradient) const {
   if (!rows) return;
   Pass pass = {};
   pass.problem = p_;
   for (int a = 0; a < kAxes; ++a) pass.windows[a] = Window(p_.rules[a]);
   pass.group = Divisor(p_.heads_per_kv_head());
-  pass.scratch = workspace_.scratch;
+  pass.workspace = workspace_.arrays;
   pass.rows = *rows;
   pass.results = results;
   pass.sums_bias = bias_gradient;
   pass.adds_remainders = rule_.trains && p_.inputs.bias;
-  const bool has_own_dilations = p_.dilation && rows->layout == Layout::kWindow;
-  pass.rows_depend_on_operands = has_own_dilations || rows->layout == Layout::kGlobal;
+  const bool has_own_dilations = p_.data.dilations && rows->kind == SetKind::kWindow;
+  pass.rows_depend_on_operands = has_own_dilations || rows->kind == SetKind::kGlobal;
   pass.has_rounds = has_own_dilations && !rows->are_queries && p_.heads != p_.kv_heads;
-  for (const auto& leg : legs) {
-    if (leg) pass.legs[pass.leg_count++] = *leg;
+  for (const auto& column_set : column_sets) {
+    if (column_set) pass.column_sets[pass.column_set_count++] = *column_set;
   }
 
   const auto [kernel, tiling] = choose(role, pass);
   pass.stages = stage_count(kernel, device_);
   pass.rows.shape = tiling.rows;
-  for (int l = 0; l < pass.leg_count; ++l) {
-    TokenSet& leg = pass.legs[l];
-    leg.shape =
-        leg.layout == Layout::kWindow ? tiling.columns : tile_whole(leg, kernel.blocking.columns);
+  for (int l = 0; l < pass.column_set_count; ++l) {
+    TokenSet& column_set = pass.column_sets[l];
+    column_set.shape = column_set.kind == SetKind::kWindow
+                           ? tiling.columns
+                           : tile_whole(column_set, kernel.blocking.columns);
   }
   const int64_t blocks_per_head = share_out(pass, tiling.row_tiles);
 
-  float* bias_sums = pass.scratch.bias_sums;
+  float* bias_sums = pass.workspace.bias_sums;
   const int64_t heads = p_.examples * results.heads.value(), blocks = heads * blocks_per_head;
   if (bias_gradient) device_.clear(bias_sums, blocks * p_.bias_count() * sizeof(float));
   for (; pass.round < (pass.has_rounds ? p_.heads_per_kv_head() : 1); ++pass.round) {
@@ -150,8 +160,8 @@ Launcher::Choice Launcher::choose(Role role, const Pass& pass) const {
 
 Launcher::Choice Launcher::tile(const TiledKernel& kernel, const Pass& pass) const {
   const Blocking& sizes = kernel.blocking;
-  if (pass.rows.layout == Layout::kWindow) {
-    return {kernel, tile_windows(p_, pass.rows, sizes.rows, pass.legs[0], sizes.columns)};
+  if (pass.rows.kind == SetKind::kWindow) {
+    return {kernel, tile_windows(p_, pass.rows, sizes.rows, pass.column_sets[0], sizes.columns)};
   }
   const TileShape shape = tile_whole(pass.rows, sizes.rows);
   return {kernel, {shape, {}, tile_count(pass.rows, shape), 0}};
@@ -161,7 +171,7 @@ Launcher::Choice Launcher::tile(const TiledKernel& kernel, const Pass& pass) con
 int64_t Launcher::share_out(Pass& pass, int64_t row_tiles) const {
   const int64_t heads = pass.results.heads.value(), filling = blocks_to_fill(4, heads);
   // Global tokens usually fit one tile, and may fill them all.
-  const bool is_listed = pass.rows.layout == Layout::kGlobal;
+  const bool is_listed = pass.rows.kind == SetKind::kGlobal;
   const int64_t usual_tiles = is_listed ? 1 : std::max<int64_t>(row_tiles, 1);
   Splitting& splitting = pass.splitting = plan_.splitting(pass.rows, workspace_);
   splitting.most = static_cast<int>(lesser(splitting.most, ceil_div(filling, usual_tiles)));

@@ -22,9 +22,10 @@ class Launcher {
 
   void gather_statistics(const LocalBackward& call) const;
 
-  // Skips a pass that has no rows, and legs that are absent. A window must be the first leg.
+  // Skips a pass that has no rows, and column sets that are absent. A window must be the first
+  // column set.
   void run(Role role, const std::optional<TokenSet>& rows,
-           std::initializer_list<std::optional<TokenSet>> legs, const RowResults& results,
+           std::initializer_list<std::optional<TokenSet>> column_sets, const RowResults& results,
            float* bias_gradient = nullptr) const;
 
  private:

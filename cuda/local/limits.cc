@@ -46,7 +46,7 @@ void check_limits(const LocalAttention& p, std::initializer_list<const void*> ot
   require(p.examples <= INT32_MAX / p.heads, "batch times heads must be below 2^31");
 
   const LocalInputs& in = p.inputs;
-  require(!in.global_key || p.global_mask, "global_key needs global_mask");
+  require(!in.global_key || p.data.global_mask, "global_key needs global_mask");
   require(!in.bias || bias_covers_windows(p), "the bias table must cover the window");
   require(are_aligned(others) &&
               are_aligned({in.query, in.key, in.value, in.global_query, in.global_key,

@@ -30,21 +30,21 @@ struct Partials {
     const auto normalizer = [&](const float* row) {
       return *reinterpret_cast<const Normalizer*>(row + normalizer_at);
     };
-    float top = -kInfinity, total = 0;
+    float row_max = -kInfinity, total = 0;
     for_each([&](const float* row) {
-      if (normalizer(row).total != 0) top = fmaxf(top, normalizer(row).top);
+      if (normalizer(row).total != 0) row_max = fmaxf(row_max, normalizer(row).row_max);
     });
     Octet sum = {};
     for_each([&](const float* row) {
       const Normalizer part = normalizer(row);
-      const float weight = part.total == 0 ? 0 : part.total * expf(part.top - top);
+      const float weight = part.total == 0 ? 0 : part.total * expf(part.row_max - row_max);
       const Octet term = Octet::load<Float32>(row, at);
       unrolled<8>([&](int i) { sum.x[i] += weight * term.x[i]; });
       total += weight;
     });
     const float inverse = total == 0 ? 0 : 1 / total;
     unrolled<8>([&](int i) { sum.x[i] *= inverse; });
-    merged = {total == 0 ? 0 : top, total};
+    merged = {total == 0 ? 0 : row_max, total};
     return sum;
   }
 };
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kFlatThreads) merge(const __grid_constant__ Pa
        n < run.count * octets; n += int64_t{pass.blocks_per_head.value()} * kFlatThreads) {
     const int row = static_cast<int>(n / octets), at = static_cast<int>(n % octets) * 8;
     const Partials partials = {
-        pass.scratch.partials + (number * pass.splitting.capacity + row) * width, parts,
+        pass.workspace.partials + (number * pass.splitting.capacity + row) * width, parts,
         int64_t{run.count} * width};
     const int64_t token = axis.is_listed() ? axis.place(run, row) : row;
     const int64_t entry = (int64_t{example} * pass.rows.count + token) * results.heads.value() +

@@ -2,7 +2,7 @@
 //
 // Every kernel computes with tiles of pairs. A block owns a tile of *rows* and walks the tiles of
 // *columns* that they see. Rows are queries in the forward pass and for the queries' gradient, and
-// keys for the keys' and values' gradients. Columns come in up to three *legs*, such as the window,
+// keys for the keys' and values' gradients. Columns come in up to three *sets*, such as the window,
 // the global tokens and the additional keys. A *pass* is one launch over one set of rows.
 #pragma once
 
@@ -18,7 +18,7 @@ namespace jax_attn::cuda {
 constexpr int kLeastDim = 32, kMaxDim = 256;      // there are kernels for each power of 2 between
 constexpr int kDimStep = 8;                       // head sizes are multiples of this
 constexpr int64_t kMaxTokens = int64_t{1} << 30;  // in one example, so that indices fit 32 bits
-constexpr int kMaxLegs = 3;
+constexpr int kMaxColumnSets = 3;
 
 // A box of 2^bits[0] x 2^bits[1] x 2^bits[2] tokens, numbered row-major.
 struct TileShape {
@@ -30,16 +30,16 @@ struct TileShape {
   JAX_ATTN_INLINE int offset(int number, int a) const { return number >> shift[a] & (size(a) - 1); }
 };
 
-enum class Layout {
+enum class SetKind {
   kWindow,      // the grid, in dilation groups. As columns, bounded by each row's window
   kGrid,        // the grid, undivided
   kGlobal,      // the global tokens, through their list
   kAdditional,  // the additional keys
 };
 
-// The rows of a pass, or the columns of a leg.
+// The rows of a pass, or one set of its columns.
 struct TokenSet {
-  Layout layout;
+  SetKind kind;
   bool are_queries;
   bool skips_global;       // global tokens are another set's
   int32_t extents[kAxes];  // of the arrays
@@ -97,15 +97,15 @@ struct Items {
   int rows;
 };
 
-// A query's probabilities are 2^((logit - top) * log2(e) - log2_total), and `baseline` is the sum
-// that the softmax's gradient subtracts.
+// A query's probabilities are 2^((logit - row_max) * log2(e) - log2_total), and `baseline` is the
+// sum that the softmax's gradient subtracts.
 struct alignas(16) QueryStatistics {
-  float top, log2_total, baseline, unused;
+  float row_max, log2_total, baseline, unused;
 
   // For a query that passes no gradient back, since it sees nothing or its cotangents are 0. All
   // its probabilities come out as 0.
   JAX_ATTN_INLINE static QueryStatistics idle() { return {INFINITY, 0, 0, 0}; }
-  JAX_ATTN_INLINE bool is_idle() const { return top == INFINITY; }
+  JAX_ATTN_INLINE bool is_idle() const { return row_max == INFINITY; }
 };
 
 // One example's global tokens, by their places in the keys' last axis, which has `length`.
@@ -126,7 +126,7 @@ struct GlobalList {
 };
 
 // The parts of the call's workspace.
-struct Scratch {
+struct WorkspaceArrays {
   int32_t* global_lists;        // [examples, GlobalList::word_count]
   QueryStatistics* statistics;  // [examples, *queries, heads]
   float* bias_sums;             // [examples, heads, blocks_per_head, *bias_shape]
@@ -141,9 +141,9 @@ struct Pass {
   LocalAttention problem;
   Window windows[kAxes];
   Divisor group;  // the query heads that share a key head
-  Scratch scratch;
-  TokenSet rows, legs[kMaxLegs];
-  int leg_count;
+  WorkspaceArrays workspace;
+  TokenSet rows, column_sets[kMaxColumnSets];
+  int column_set_count;
   RowResults results;
   Splitting splitting;
   bool sums_bias;

@@ -1,4 +1,4 @@
-// Divides the pairs that attend among passes and legs, each pair to exactly one.
+// Divides the pairs that attend among passes and column sets, each pair to exactly one.
 //
 // A pass over the grid gives zeros for global tokens, which the pass over their list then replaces.
 #include "cuda/local/passes.h"
@@ -21,7 +21,7 @@ struct Sets {
 
   Sets(const LocalAttention& p, const void* d_out) {
     const LocalInputs& in = p.inputs;
-    const auto on_grid = [&](Layout layout, bool are_queries, bool skips_global,
+    const auto on_grid = [&](SetKind kind, bool are_queries, bool skips_global,
                              const int64_t (&n)[kAxes], const void* first, const void* second) {
       const auto narrow = [](int64_t size) { return static_cast<int32_t>(size); };
       const auto source = [&](const void* array, int64_t dim) {
@@ -30,7 +30,7 @@ struct Sets {
                       static_cast<uint32_t>((are_queries ? p.heads : p.kv_heads) * bytes),
                       narrow(bytes / kChunkBytes)};
       };
-      return TokenSet{layout,
+      return TokenSet{kind,
                       are_queries,
                       skips_global,
                       {narrow(n[0]), narrow(n[1]), narrow(n[2])},
@@ -38,20 +38,20 @@ struct Sets {
                       {source(first, p.head_dim), source(second, p.value_dim)},
                       {}};
     };
-    const bool has_globals = p.global_mask, projected = in.global_key;
-    queries = on_grid(Layout::kWindow, true, has_globals, p.queries, in.query, d_out);
-    all_queries = on_grid(Layout::kGrid, true, has_globals, p.queries, in.query, d_out);
-    keys = on_grid(Layout::kWindow, false, has_globals, p.keys, in.key, in.value);
+    const bool has_globals = p.data.global_mask, projected = in.global_key;
+    queries = on_grid(SetKind::kWindow, true, has_globals, p.queries, in.query, d_out);
+    all_queries = on_grid(SetKind::kGrid, true, has_globals, p.queries, in.query, d_out);
+    keys = on_grid(SetKind::kWindow, false, has_globals, p.keys, in.key, in.value);
     if (p.additional) {
-      additional = on_grid(Layout::kAdditional, false, false, {1, 1, p.additional},
+      additional = on_grid(SetKind::kAdditional, false, false, {1, 1, p.additional},
                            in.additional_keys, in.additional_values);
     }
     if (!has_globals) return;
-    global_queries = on_grid(Layout::kGlobal, true, false, p.queries,
+    global_queries = on_grid(SetKind::kGlobal, true, false, p.queries,
                              projected ? in.global_query : in.query, d_out);
-    global_keys = on_grid(Layout::kGlobal, false, false, p.keys, in.key, in.value);
+    global_keys = on_grid(SetKind::kGlobal, false, false, p.keys, in.key, in.value);
     keys_for_globals =
-        on_grid(Layout::kGrid, false, false, p.keys, projected ? in.global_key : in.key,
+        on_grid(SetKind::kGrid, false, false, p.keys, projected ? in.global_key : in.key,
                 projected ? in.global_value : in.value);
   }
 };
@@ -78,21 +78,21 @@ void local_backward(const LocalBackward& call, const LaunchRule& rule, const Wor
   const LocalGradients& d = call.gradients;
   if (p.examples == 0) return;
   check_limits(
-      p, {call.results.out, call.results.remainder, call.cotangents.out, d.query, d.key, d.value,
+      p, {call.saved.out, call.saved.remainder, call.cotangents.out, d.query, d.key, d.value,
           d.global_query, d.global_key, d.global_value, d.additional_keys, d.additional_values});
   const Launcher launcher(p, rule, workspace, device, true);
   const Sets s(p, call.cotangents.out);
   launcher.gather_statistics(call);
 
-  const auto for_queries = [&](const MaybeSet& rows, std::initializer_list<MaybeSet> legs,
+  const auto for_queries = [&](const MaybeSet& rows, std::initializer_list<MaybeSet> column_sets,
                                void* d_query, float* d_bias) {
     const RowResults results = {{d_query, nullptr}, nullptr, nullptr, Divisor(p.heads)};
-    launcher.run(Role::kQueryGradient, rows, legs, results, d_bias);
+    launcher.run(Role::kQueryGradient, rows, column_sets, results, d_bias);
   };
-  const auto for_keys = [&](const MaybeSet& rows, std::initializer_list<MaybeSet> legs, void* d_key,
-                            void* d_value) {
+  const auto for_keys = [&](const MaybeSet& rows, std::initializer_list<MaybeSet> column_sets,
+                            void* d_key, void* d_value) {
     const RowResults results = {{d_key, d_value}, nullptr, nullptr, Divisor(p.kv_heads)};
-    launcher.run(Role::kKeyGradient, rows, legs, results);
+    launcher.run(Role::kKeyGradient, rows, column_sets, results);
   };
 
   const bool projected = p.inputs.global_key;

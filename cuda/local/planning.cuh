@@ -39,7 +39,7 @@ JAX_ATTN_DEVICE void cut_rows(const SetAxis<true>& rows, const Head& head, Cut& 
     const Range listed = rows.ranks(rows.present());
     cut.first = listed.begin;
     cut.length = listed.size();
-  } else if (rows.is(Layout::kWindow)) {
+  } else if (rows.is(SetKind::kWindow)) {
     cut.step = Divisor(pass.problem.dilation_of(query_head_number(pass, head), rows.a));
   }
   const uint32_t own_tiles = cut.count_tiles(pass.rows.shape.bits[rows.a]);
@@ -61,8 +61,8 @@ JAX_ATTN_DEVICE void cut_rows(const SetAxis<true>& rows, const Head& head, Cut& 
 JAX_ATTN_DEVICE Range within_segments(Range positions, const SetAxis<true>& rows,
                                       const RowAxis& axis, const SetAxis<true>& columns) {
   const LocalAttention& p = rows.pass.problem;
-  if (!p.segment_bounds || rows.a != kAxes - 1 || rows.is(Layout::kAdditional) ||
-      columns.is(Layout::kAdditional)) {
+  if (!p.data.segment_bounds || rows.a != kAxes - 1 || rows.is(SetKind::kAdditional) ||
+      columns.is(SetKind::kAdditional)) {
     return positions;
   }
   const auto position = [&](int member) {
@@ -77,7 +77,7 @@ JAX_ATTN_DEVICE Range within_segments(Range positions, const SetAxis<true>& rows
   return {clamped(bounds.begin), clamped(bounds.end)};
 }
 
-// Plans the rows of the axis's `tile`, and each leg's columns along the same axis.
+// Plans the rows of the axis's `tile`, and each set's columns along the same axis.
 template <class C>
 JAX_ATTN_DEVICE void plan_axis(const SetAxis<C::kGeneral>& rows, const Cut& cut, uint32_t tile,
                                Item& item) {
@@ -109,11 +109,11 @@ JAX_ATTN_DEVICE void plan_axis(const SetAxis<C::kGeneral>& rows, const Cut& cut,
   axis.group_size = steps_before(rows.frame.extent, group, step);
 
 #pragma unroll 1
-  for (int l = 0; l < (C::kGeneral ? pass.leg_count : 1); ++l) {
-    const SetAxis<C::kGeneral> columns = {pass, pass.legs[l], rows.example, a, rows.frame};
-    const bool is_dilated = columns.is(Layout::kWindow);
-    const int leg_group = is_dilated ? group : 0;
-    const Divisor leg_step = is_dilated ? step : Divisor();
+  for (int l = 0; l < (C::kGeneral ? pass.column_set_count : 1); ++l) {
+    const SetAxis<C::kGeneral> columns = {pass, pass.column_sets[l], rows.example, a, rows.frame};
+    const bool is_dilated = columns.is(SetKind::kWindow);
+    const int column_group = is_dilated ? group : 0;
+    const Divisor column_step = is_dilated ? step : Divisor();
     Range seen = {0, 0};
     if (has_rows) {
       const auto from = [&](int member) {
@@ -121,10 +121,10 @@ JAX_ATTN_DEVICE void plan_axis(const SetAxis<C::kGeneral>& rows, const Cut& cut,
       };
       Range positions = columns.present();
       if constexpr (C::kGeneral) positions = within_segments(positions, rows, axis, columns);
-      seen = intersect(columns.ranks(positions, leg_group, leg_step),
+      seen = intersect(columns.ranks(positions, column_group, column_step),
                        {from(axis.present_begin).begin, from(axis.present_end - 1).end});
     }
-    item.legs[l].runs[a] = columns.run(seen, leg_group, leg_step.value());
+    item.column_sets[l].runs[a] = columns.run(seen, column_group, column_step.value());
   }
 }
 
@@ -157,8 +157,8 @@ JAX_ATTN_DEVICE void plan_item(const Pass& pass, uint32_t index, Item& item) {
 
   plan_axis<C>(rows, cut, index / items.parts / cut.later_tiles % cut.tiles, item);
 #pragma unroll 1
-  for (int l = 0; a < 2 && l < (C::kGeneral ? pass.leg_count : 1); ++l) {
-    item.legs[l].sources[a] = source(head, pass.legs[l], a);
+  for (int l = 0; a < 2 && l < (C::kGeneral ? pass.column_set_count : 1); ++l) {
+    item.column_sets[l].sources[a] = source(head, pass.column_sets[l], a);
   }
 }
 

@@ -58,7 +58,7 @@ class Rows {
   JAX_ATTN_DEVICE QueryStatistics statistics(int r) const {
     const int heads = pass_.results.heads.value(), index = of_row(r, index_);
     if (index == kNoToken) return QueryStatistics::idle();
-    return pass_.scratch.statistics[entry_of(item_.head, pass_.rows, index, heads)];
+    return pass_.workspace.statistics[entry_of(item_.head, pass_.rows, index, heads)];
   }
 
   // Stores row r of `sums`, times `factor`, as the results' array `which`. A row that is not real
@@ -72,7 +72,7 @@ class Rows {
       const int at = C::first_dim() + 32 * group + 8 * lane_in_quad();
       if (!target.exists || at >= dim) return;
       if (target.is_partial) {
-        octet.store<Float32>(pass_.scratch.partials, target.entry + at);
+        octet.store<Float32>(pass_.workspace.partials, target.entry + at);
         return;
       }
       void* array = pass_.results.arrays[which];
@@ -90,7 +90,7 @@ class Rows {
     const Target target = find_target(r, 2);
     if (!target.exists || lane_in_quad() != 0) return;
     Normalizer* to = target.is_partial
-                         ? reinterpret_cast<Normalizer*>(pass_.scratch.partials + target.entry)
+                         ? reinterpret_cast<Normalizer*>(pass_.workspace.partials + target.entry)
                          : pass_.results.normalizers + target.entry;
     *to = target.is_real ? normalizer : Normalizer{};
   }
@@ -108,7 +108,7 @@ class Rows {
     const RowResults& results = pass_.results;
     Target target = {token.index != kNoToken, is_real_[number] != 0, item_.parts > 1, 0};
     if (target.is_partial) {
-      const bool is_listed = C::kGeneral && pass_.rows.layout == Layout::kGlobal;
+      const bool is_listed = C::kGeneral && pass_.rows.kind == SetKind::kGlobal;
       const int row = is_listed ? token.ranks[2] - item_.first_listed : token.index;
       const int64_t slot = item_.head.number * pass_.splitting.capacity +
                            int64_t{item_.part} * item_.row_count + row;

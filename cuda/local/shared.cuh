@@ -57,7 +57,7 @@ struct alignas(8) ColumnTraits {
 // Apart, so that a thread need not hold the baselines while it finds the probabilities.
 template <int kColumns>
 struct ColumnStatistics {
-  float2 exponents[kColumns];  // top and log2_total
+  float2 exponents[kColumns];  // row_max and log2_total
   float baselines[kColumns];
 
   JAX_ATTN_DEVICE QueryStatistics operator[](int column) const {
@@ -83,9 +83,9 @@ struct Stage {
   Optional<C::kGeneral && C::kRowsAreKeys, uint32_t[C::kRows]> row_dropout_codes;
 };
 
-// The box of a leg's columns that each row sees, in members of the leg's runs.
+// The box of a set's columns that each row sees, in members of the set's runs.
 template <class C>
-struct Sights {
+struct VisibleBoxes {
   int begin[kAxes][C::kRows], end[kAxes][C::kRows];
 };
 
@@ -104,7 +104,7 @@ template <class C>
 struct Shared {
   SharedTile<C::kRows, C::kRowBytes> rows[C::kRowArrays];
   Item item;
-  Sights<C> sights;
+  VisibleBoxes<C> visible;
   Corner corners[2];  // of the tile to fetch next, and of the one after it, in turns
   uint32_t is_real[C::kRows], is_exposed[C::kRows];  // for the second, see isolation.cuh
   Optional<C::kGeneral, uint32_t[C::kRows]> bias_labels;

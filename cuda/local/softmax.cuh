@@ -14,38 +14,38 @@ class Softmax {
     unrolled<kRows>([&](int r) { row(r) = {-kInfinity, 0}; });
   }
 
-  // Turns a tile into weights relative to each row's top, and keeps `sums` of earlier weights on
-  // the same footing. No row's bits depend on another's.
+  // Turns a tile into weights relative to each row's running maximum, and keeps `sums` of earlier
+  // weights on the same footing. No row's bits depend on another's.
   JAX_ATTN_DEVICE void update(typename C::Pairs& x, typename C::Sums& sums) {
-    float tops[kRows], totals[kRows], largest[kRows];
+    float row_maxima[kRows], totals[kRows], largest[kRows];
     bool may_rise = false;
     unrolled<kRows>([&](int r) {
       const float2 state = row(r);
-      tops[r] = state.x, totals[r] = state.y;
+      row_maxima[r] = state.x, totals[r] = state.y;
       largest[r] = x(r, 0);
       unrolled<C::Pairs::kWidth>([&](int j) { largest[r] = fmaxf(largest[r], x(r, j)); });
-      may_rise |= outgrows(largest[r], tops[r]);
+      may_rise |= outgrows(largest[r], row_maxima[r]);
     });
     if (__any_sync(kAllLanes, may_rise)) {
       unrolled<kRows>([&](int r) {
-        const float top = quad_max(largest[r]);
-        const bool rises = outgrows(top, tops[r]);
-        const float decay = rises ? ptx::exp2((tops[r] - top) * gain()) : 1;
-        if (rises) tops[r] = top;
+        const float row_max = quad_max(largest[r]);
+        const bool rises = outgrows(row_max, row_maxima[r]);
+        const float decay = rises ? ptx::exp2((row_maxima[r] - row_max) * gain()) : 1;
+        if (rises) row_maxima[r] = row_max;
         totals[r] *= decay;
         unrolled<C::Sums::kWidth>([&](int j) { sums(r, j) *= decay; });
       });
     }
 
-    // One fused multiply-add leaves the rounding of `top * gain` in the exponent. That is too much
-    // for float32 and overflows for large logits, so there the top is subtracted first.
+    // One fused multiply-add leaves the rounding of `row_max * gain` in the exponent. That is too
+    // much for float32 and overflows for large logits, so there the maximum is subtracted first.
     float early[kRows], late[kRows];
     bool is_any_early = false;
     unrolled<kRows>([&](int r) {
-      const float top = tops[r] == -kInfinity ? 0 : tops[r];
-      const bool is_early = C::Math::kBytes == 4 || fabsf(top * gain()) > kLargeExponent;
-      early[r] = is_early ? top : 0;
-      late[r] = is_early ? 0 : top * gain();
+      const float row_max = row_maxima[r] == -kInfinity ? 0 : row_maxima[r];
+      const bool is_early = C::Math::kBytes == 4 || fabsf(row_max * gain()) > kLargeExponent;
+      early[r] = is_early ? row_max : 0;
+      late[r] = is_early ? 0 : row_max * gain();
       is_any_early |= is_early;
     });
     if (C::Math::kBytes == 4 || __any_sync(kAllLanes, is_any_early))
@@ -53,13 +53,13 @@ class Softmax {
     x.for_each([&](float& score, int r, int) {
       totals[r] += score = ptx::exp2(fmaf(score, gain(), -late[r]));
     });
-    unrolled<kRows>([&](int r) { row(r) = {tops[r], totals[r]}; });
+    unrolled<kRows>([&](int r) { row(r) = {row_maxima[r], totals[r]}; });
   }
 
   JAX_ATTN_DEVICE Normalizer finish(int r) const {
-    const auto [top, own_total] = float2(row(r));
+    const auto [row_max, own_total] = float2(row(r));
     const float total = quad_sum(own_total);
-    return {total == 0 ? 0 : __fmul_rn(top, scale_), total};
+    return {total == 0 ? 0 : __fmul_rn(row_max, scale_), total};
   }
 
  private:
@@ -68,9 +68,11 @@ class Softmax {
 
   JAX_ATTN_DEVICE float gain() const { return scale_ * kLog2E; }
 
-  // A row's top follows its largest score only once a weight would pass 2^8, which float16 holds.
-  // Most tiles then need no shuffle, and leave the sums as they are.
-  JAX_ATTN_DEVICE bool outgrows(float score, float top) const { return (score - top) * gain() > 8; }
+  // The running maximum follows a row's largest score only once a weight would pass 2^8, which
+  // float16 holds. Most tiles then need no shuffle, and leave the sums as they are.
+  JAX_ATTN_DEVICE bool outgrows(float score, float row_max) const {
+    return (score - row_max) * gain() > 8;
+  }
 
   JAX_ATTN_DEVICE float2& row(int r) const { return state_[r][ptx::thread_index()]; }
 

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kFlatThreads)
     float dots[2][4] = {}, small_dots[2][4] = {};
     uint32_t cotangent_bits[2] = {};
     unrolled<2>([&](int r) {
-      if (query(r) < call.count) normalizers[r] = call.results.normalizers[query(r)];
+      if (query(r) < call.count) normalizers[r] = call.saved.normalizers[query(r)];
     });
 
 #pragma unroll 4
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kFlatThreads)
           operands[r] = Math::operand(words.x);
           operands[r + 2] = Math::operand(words.y);
         };
-        const uint2 cotangents = load(call.cotangents.out), outputs = load(call.results.out);
+        const uint2 cotangents = load(call.cotangents.out), outputs = load(call.saved.out);
         cotangent_bits[r] |= cotangents.x | cotangents.y;
         set(d_out, cotangents);
         set(out, outputs);
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kFlatThreads)
           const auto tail = [](uint32_t word) -> uint32_t { return Tf32x3::operand(word).tail; };
           set(rest, uint2{tail(outputs.x), tail(outputs.y)});
         } else {
-          set(rest, load(call.results.remainder));
+          set(rest, load(call.saved.remainder));
         }
       });
       unrolled<2>([&](int r) {
@@ -69,12 +69,12 @@ __global__ void __launch_bounds__(kFlatThreads)
         return quad() % 2 ? c[2 * r + 1] : c[2 * r];
       };
       const float d_lse = call.cotangents.lse ? call.cotangents.lse[query(r)] : 0;
-      const auto [top, total] = normalizers[r];
+      const auto [row_max, total] = normalizers[r];
       const bool is_idle = total == 0 || (d_lse == 0 && (used >> 4 * quad() & 0xf) == 0);
-      // A top that has overflowed comes with a total of NaN, and must not pass for an idle one.
+      // A maximum that has overflowed comes with a total of NaN, and must not pass for an idle one.
       call.statistics[query(r)] =
           is_idle ? QueryStatistics::idle()
-                  : QueryStatistics{top + 0 * total, log2f(total),
+                  : QueryStatistics{row_max + 0 * total, log2f(total),
                                     diagonal(dots[r]) + diagonal(small_dots[r]) - d_lse, 0};
     });
   }

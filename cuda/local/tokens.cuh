@@ -55,11 +55,11 @@ JAX_ATTN_DEVICE uint32_t position_of(const Item& item, const TokenSet& set,
 JAX_ATTN_DEVICE uint32_t dropout_code(const Pass& pass, const Item& item, const TokenSet& set,
                                       const Token<true>& token, uint32_t query_head) {
   uint32_t at[kAxes] = {static_cast<uint32_t>(kAdditionalPlane), 0, token.places[2]};
-  if (set.layout != Layout::kAdditional) {
+  if (set.kind != SetKind::kAdditional) {
     unrolled<kAxes>(
         [&](int a) { at[a] = item.rows[a].frame.token_at(position_of(item, set, token, a)); });
   }
-  const uint32_t seed = pass.problem.dropout_seeds[2 * int64_t{query_head} + !set.are_queries];
+  const uint32_t seed = pass.problem.data.dropout_seeds[2 * int64_t{query_head} + !set.are_queries];
   return token_code(seed, at[0], at[1], at[2]);
 }
 
@@ -68,8 +68,9 @@ JAX_ATTN_DEVICE Traits read_traits(const Pass& pass, const Item& item, const Tok
   const LocalAttention& p = pass.problem;
   const uint32_t example = item.head.example;
   Traits traits;
-  if (set.layout == Layout::kAdditional) {
-    traits.is_real = !p.additional_mask || p.additional_mask[example * p.additional + token.index];
+  if (set.kind == SetKind::kAdditional) {
+    traits.is_real =
+        !p.data.additional_mask || p.data.additional_mask[example * p.additional + token.index];
   } else {
     // Masks are over the keys, and a query takes those of its position.
     uint32_t key = 0;
@@ -81,12 +82,12 @@ JAX_ATTN_DEVICE Traits read_traits(const Pass& pass, const Item& item, const Tok
       traits.bias_label = traits.bias_label * static_cast<uint32_t>(p.bias_shape[a]) + label;
     });
     const int64_t entry = example * p.key_count() + key;
-    const bool is_masked = p.token_mask && !p.token_mask[entry];
-    const bool is_skipped = set.skips_global && p.global_mask[entry];
+    const bool is_masked = p.data.token_mask && !p.data.token_mask[entry];
+    const bool is_skipped = set.skips_global && p.data.global_mask[entry];
     traits.is_real = !is_masked && !is_skipped;
-    if (p.segment_ids) traits.segment = p.segment_ids[entry];
+    if (p.data.segment_ids) traits.segment = p.data.segment_ids[entry];
   }
-  if (p.dropout_seeds) traits.dropout_code = dropout_code(pass, item, set, token, query_head);
+  if (p.data.dropout_seeds) traits.dropout_code = dropout_code(pass, item, set, token, query_head);
   return traits;
 }
 

@@ -60,22 +60,24 @@ class TileMask {
   }
 };
 
-// For a row's keeper, at the start of a leg.
+// For a row's keeper, at the start of a column set.
 template <class C>
-JAX_ATTN_DEVICE void find_sight(const Pass& pass, int leg, const Rows<C>& rows, Shared<C>& shared) {
+JAX_ATTN_DEVICE void find_visible_box(const Pass& pass, int column_set, const Rows<C>& rows,
+                                      Shared<C>& shared) {
   const Item& item = shared.item;
   const bool is_real = rows.is_real();
   const auto find = [&](int a) {
     Range ranks = {0, 0};
     if (is_real) {
-      ranks = reach<C>(pass, item.head.example, pass.legs[leg], a, item.rows[a], rows.member(a));
+      ranks = reach<C>(pass, item.head.example, pass.column_sets[column_set], a, item.rows[a],
+                       rows.member(a));
     }
-    const Run run = item.legs[leg].runs[a];
+    const Run run = item.column_sets[column_set].runs[a];
     const auto member = [&](int rank) {
       return max(min(rank - static_cast<int>(run.rank), run.count), 0);
     };
-    shared.sights.begin[a][C::own_row()] = member(ranks.begin);
-    shared.sights.end[a][C::own_row()] = member(ranks.end);
+    shared.visible.begin[a][C::own_row()] = member(ranks.begin);
+    shared.visible.end[a][C::own_row()] = member(ranks.end);
   };
   unrolled<kAxes>(find);
 }
@@ -83,13 +85,13 @@ JAX_ATTN_DEVICE void find_sight(const Pass& pass, int leg, const Rows<C>& rows, 
 // What a lane's row sees of the tile that starts at `corner`. Along each axis that is one stretch
 // of bits in every period, and one subtraction sets all the stretches.
 template <class C>
-JAX_ATTN_DEVICE typename C::Bits window_bits(const Sights<C>& sights, const TileShape& shape,
+JAX_ATTN_DEVICE typename C::Bits window_bits(const VisibleBoxes<C>& visible, const TileShape& shape,
                                              const Corner& corner) {
   using Bits = typename C::Bits;
   Bits bits = TileMask<C>::kFull;
   unrolled<kAxes>([&](int a) {
-    const int low = max(sights.begin[a][C::own_row()] - corner.members[a], 0);
-    const int high = min(sights.end[a][C::own_row()] - corner.members[a], shape.size(a));
+    const int low = max(visible.begin[a][C::own_row()] - corner.members[a], 0);
+    const int high = min(visible.end[a][C::own_row()] - corner.members[a], shape.size(a));
     const Bits starts = static_cast<Bits>(shape.starts[a]);
     // A stretch may end at the word's width, by which nothing can be shifted at once.
     bits &= low < high ? (2 * starts << ((high << shape.shift[a]) - 1)) -

@@ -5,13 +5,14 @@
 
 namespace jax_attn::cuda {
 
-// How many of a leg's tiles fall to an item's part. Thread 0 notes where the first of them starts.
-// A leg's tiles are counted from the corner of the rows' halo, for one query head after another.
+// How many of a column set's tiles fall to an item's part. Thread 0 notes where the first of them
+// starts. A column set's tiles are counted from the corner of the rows' halo, for one query head
+// after another.
 template <class C>
 JAX_ATTN_DEVICE uint32_t first_tile(Shared<C>& shared, int l, const TileShape& shape) {
   const Item& item = shared.item;
   const auto tiles = [&](int a) -> uint32_t {
-    return (item.legs[l].runs[a].count + shape.size(a) - 1) >> shape.bits[a];
+    return (item.column_sets[l].runs[a].count + shape.size(a) - 1) >> shape.bits[a];
   };
   uint32_t first = 0;
   uint32_t count = tiles(0) * tiles(1) * tiles(2) * (C::kRowsAreKeys ? item.query_heads : 1);
@@ -35,13 +36,14 @@ JAX_ATTN_DEVICE uint32_t first_tile(Shared<C>& shared, int l, const TileShape& s
 
 template <class C>
 JAX_ATTN_DEVICE Corner next_tile(const Pass& pass, const Item& item, int l, Corner corner) {
-  const Leg& leg = item.legs[l];
-  const TileShape& shape = pass.legs[l].shape;
-  if ((corner.members[2] += shape.size(2)) < leg.runs[2].count) return corner;
+  const ColumnSet& column_set = item.column_sets[l];
+  const TileShape& shape = pass.column_sets[l].shape;
+  if ((corner.members[2] += shape.size(2)) < column_set.runs[2].count) return corner;
   corner.members[2] = 0;
-  if ((corner.members[1] += shape.size(1)) < leg.runs[1].count) return corner;
+  if ((corner.members[1] += shape.size(1)) < column_set.runs[1].count) return corner;
   corner.members[1] = 0;
-  if ((corner.members[0] += shape.size(0)) < leg.runs[0].count || !C::kRowsAreKeys) return corner;
+  if ((corner.members[0] += shape.size(0)) < column_set.runs[0].count || !C::kRowsAreKeys)
+    return corner;
   int head = corner.head + 1;
   if (C::kGeneral && pass.has_rounds) {
     const int end = pass.group.value() - pass.round;
@@ -55,12 +57,12 @@ template <class C>
 JAX_ATTN_DEVICE void fetch(const Pass& pass, const Shared<C>& shared, const Rows<C>& rows, int l,
                            const Corner& corner, Stage<C>& stage) {
   constexpr int kCount = C::kColumns / C::kWarps;
-  const TokenSet& set = pass.legs[l];
+  const TokenSet& set = pass.column_sets[l];
   const Item& item = shared.item;
-  const Leg& leg = item.legs[l];
+  const ColumnSet& column_set = item.column_sets[l];
   const int number = warp() * kCount + lane() % kCount;
   const Token<C::kGeneral> token(
-      pass, item.head, set, [&](int a) { return leg.runs[a]; }, corner, number);
+      pass, item.head, set, [&](int a) { return column_set.runs[a]; }, corner, number);
   int index = token.index;
   const int head = C::kRowsAreKeys ? corner.head : 0;
 
@@ -80,7 +82,7 @@ JAX_ATTN_DEVICE void fetch(const Pass& pass, const Shared<C>& shared, const Rows
       stage.traits.query_head = query_head;
     }
     if constexpr (C::kRowsAreKeys) {
-      if (pass.problem.dropout_seeds && C::is_keeper()) {
+      if (pass.problem.data.dropout_seeds && C::is_keeper()) {
         stage.row_dropout_codes[C::own_row()] = rows.dropout_code(query_head);
       }
     }
@@ -88,18 +90,20 @@ JAX_ATTN_DEVICE void fetch(const Pass& pass, const Shared<C>& shared, const Rows
   if constexpr (C::kRowsAreKeys) {
     const int64_t entry = entry_of(item.head, set, index, pass.problem.heads) + head;
     if (lane() < kCount) {
-      const QueryStatistics* own = pass.scratch.statistics + entry;
-      start_copy<uint2>(stage.statistics.exponents + number, &own->top, index != kNoToken);
+      const QueryStatistics* own = pass.workspace.statistics + entry;
+      start_copy<uint2>(stage.statistics.exponents + number, &own->row_max, index != kNoToken);
       start_copy<uint32_t>(stage.statistics.baselines + number, &own->baseline, index != kNoToken);
     }
   }
-  const Source sources[] = {leg.sources[0].later_head(head), leg.sources[1].later_head(head)};
+  const Source sources[] = {column_set.sources[0].later_head(head),
+                            column_set.sources[1].later_head(head)};
   gather<kCount, 2>(stage.tiles, sources, warp() * kCount, index);
-  if (C::is_keeper()) stage.in_window[C::own_row()] = window_bits(shared.sights, set.shape, corner);
+  if (C::is_keeper())
+    stage.in_window[C::own_row()] = window_bits(shared.visible, set.shape, corner);
 }
 
-// Calls `visit(columns, stage, mask)` on the whole block for each tile of each leg. The rows'
-// vectors have arrived by then.
+// Calls `visit(columns, stage, mask)` on the whole block for each tile of each column set. The
+// rows' vectors have arrived by then.
 template <class C, class Visit>
 JAX_ATTN_DEVICE void walk(const Pass& pass, Shared<C>& shared, const Rows<C>& rows,
                           const Isolation<C>& isolation, Visit visit) {
@@ -108,9 +112,9 @@ JAX_ATTN_DEVICE void walk(const Pass& pass, Shared<C>& shared, const Rows<C>& ro
   if (C::kGeneral && !__syncthreads_or(C::is_keeper() && rows.is_real())) return wait_for_copies();
 
 #pragma unroll 1
-  for (int l = 0; l < (C::kGeneral ? pass.leg_count : 1); ++l) {
-    const TokenSet& columns = pass.legs[l];
-    if (C::is_keeper()) find_sight(pass, l, rows, shared);
+  for (int l = 0; l < (C::kGeneral ? pass.column_set_count : 1); ++l) {
+    const TokenSet& columns = pass.column_sets[l];
+    if (C::is_keeper()) find_visible_box(pass, l, rows, shared);
     unsigned left = first_tile(shared, l, columns.shape);
     int fetched = -1;  // the stage that is on its way
 
@@ -132,9 +136,9 @@ JAX_ATTN_DEVICE void walk(const Pass& pass, Shared<C>& shared, const Rows<C>& ro
         Stage<C>& stage = shared.stages[ready];
         TileMask<C> mask = {stage.in_window[C::own_row()]};
         if constexpr (C::kGeneral) {
-          const bool has_segments = pass.problem.segment_ids &&
-                                    columns.layout != Layout::kAdditional &&
-                                    pass.rows.layout != Layout::kAdditional;
+          const bool has_segments = pass.problem.data.segment_ids &&
+                                    columns.kind != SetKind::kAdditional &&
+                                    pass.rows.kind != SetKind::kAdditional;
           mask.restrict_to(stage.traits, rows.traits, has_segments);
         }
         if (isolation.is_on()) isolation.expose(stage, mask);

@@ -27,10 +27,10 @@ int most_parts(int64_t columns, int64_t least) {
 WorkspacePlan::WorkspacePlan(const LocalAttention& problem, bool has_globals, bool is_backward)
     : p_(problem), has_globals_(has_globals), is_backward_(is_backward) {
   const auto reserve = [&](bool are_queries, int64_t row_words) {
-    const auto room = [&](Layout layout) { return sure_splitting(layout, are_queries).capacity; };
-    int64_t rows = room(Layout::kWindow);
-    if (has_globals) rows = std::max({rows, room(Layout::kGlobal), room(Layout::kGrid)});
-    if (!are_queries) rows = std::max(rows, room(Layout::kAdditional));
+    const auto room = [&](SetKind kind) { return sure_splitting(kind, are_queries).capacity; };
+    int64_t rows = room(SetKind::kWindow);
+    if (has_globals) rows = std::max({rows, room(SetKind::kGlobal), room(SetKind::kGrid)});
+    if (!are_queries) rows = std::max(rows, room(SetKind::kAdditional));
     partial_words_ = std::max(partial_words_, rows * row_words);
   };
   if (has_globals) list_words_ = round_up(GlobalList::word_count(p_.keys[2]), kAlignmentWords);
@@ -71,26 +71,26 @@ WorkspaceParts WorkspacePlan::divide(const Workspace& workspace) const {
 }
 
 Splitting WorkspacePlan::splitting(const TokenSet& rows, const WorkspaceParts& workspace) const {
-  const Splitting sure = sure_splitting(rows.layout, rows.are_queries);
+  const Splitting sure = sure_splitting(rows.kind, rows.are_queries);
   if (rows.are_queries || p_.heads == p_.kv_heads) return sure;
   return {workspace.partial_words / key_row_words(),
           static_cast<int>(sure.most * p_.heads_per_kv_head())};
 }
 
-Splitting WorkspacePlan::sure_splitting(Layout layout, bool are_queries) const {
-  const int64_t rows = layout == Layout::kAdditional ? p_.additional
-                       : are_queries                 ? p_.query_count()
-                                                     : p_.key_count();
+Splitting WorkspacePlan::sure_splitting(SetKind kind, bool are_queries) const {
+  const int64_t rows = kind == SetKind::kAdditional ? p_.additional
+                       : are_queries                ? p_.query_count()
+                                                    : p_.key_count();
   int64_t columns = 1;
   for (int a = 0; a < kAxes; ++a) {
     const int64_t extent = are_queries ? p_.keys[a] : p_.queries[a];
-    columns *= layout == Layout::kWindow ? std::min(extent, window_span(p_.rules[a])) : extent;
+    columns *= kind == SetKind::kWindow ? std::min(extent, window_span(p_.rules[a])) : extent;
   }
   if (are_queries) columns += p_.additional;
 
   // Partial results take a fraction of the room of the columns that they summarise.
   Splitting splitting;
-  if (layout == Layout::kGlobal) {
+  if (kind == SetKind::kGlobal) {
     splitting.most = most_parts(columns, kLeastColumns);
     splitting.capacity = splitting.most > 1 ? columns / 8 : 0;
   } else {

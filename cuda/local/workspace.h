@@ -12,7 +12,7 @@
 namespace jax_attn::cuda {
 
 struct WorkspaceParts {
-  Scratch scratch;
+  WorkspaceArrays arrays;
   int64_t partial_words;  // for each example: all that the other parts leave
 };
 
@@ -34,7 +34,7 @@ class WorkspacePlan {
 
  private:
   // What every workspace has room for, in a pass over such rows.
-  Splitting sure_splitting(Layout layout, bool are_queries) const;
+  Splitting sure_splitting(SetKind kind, bool are_queries) const;
   int64_t spare_words(int64_t examples) const;
 
   // Of one partial result for each key head.

@@ -27,25 +27,26 @@ class RecurrenceBackward {
 
   JAX_ATTN_DEVICE void run() {
     cotangent_.load(nullptr);
-    cotangent_.store(call_.weights_gradient);
-    cotangent_.load(call_.final_state_cotangent);
-    matrix_.load(call_.final_state);
-    s_.walk([&](float* inputs, int t) { fetch_trace({s_, inputs}, t); },
+    cotangent_.store(call_.gradients.weights);
+    cotangent_.load(call_.cotangents.final_state);
+    matrix_.load(call_.saved.final_state);
+    s_.walk([&](float* inputs, int t) { fetch_residuals({s_, inputs}, t); },
             [&](float* inputs, int t, auto take) {
               const Step step(s_, inputs);
-              take({step.x, p_.x, s_.entry(t) * p_.dim, s_.dim(), s_.rows()});
-              take({step.d_y, call_.y_cotangent, s_.entry(t) * p_.output_dim, s_.outputs(),
+              take({step.x, p_.inputs.x, s_.entry(t) * p_.dim, s_.dim(), s_.rows()});
+              take({step.d_y, call_.cotangents.y, s_.entry(t) * p_.output_dim, s_.outputs(),
                     output_columns()});
             },
             [&](float* inputs, int t, bool is_real, bool resets) {
               is_real ? undo({s_, inputs}, t)
-                      : s_.clear_activations(call_.x_gradient, s_.entry(t) * p_.dim, s_.dim());
+                      : s_.clear_activations(call_.gradients.x, s_.entry(t) * p_.dim, s_.dim());
               if (!resets) return;
-              finish_episode(call_.weights_gradient, true);
+              finish_episode(call_.gradients.weights, true);
               cotangent_.load(nullptr);
               if (t > 0) replay(t);
             });
-    finish_episode(p_.state ? call_.state_gradient : call_.weights_gradient, !p_.state);
+    finish_episode(p_.inputs.state ? call_.gradients.state : call_.gradients.weights,
+                   !p_.inputs.state);
   }
 
  private:
@@ -74,12 +75,13 @@ class RecurrenceBackward {
 
   JAX_ATTN_DEVICE int output_columns() const { return s_.plan.columns() - s_.plan.output_column(); }
 
-  JAX_ATTN_DEVICE void fetch_trace(const Step& step, int t) const {
-    const float *trace = call_.trace + s_.trace_offset(t), *change = trace + p_.trace_change();
+  JAX_ATTN_DEVICE void fetch_residuals(const Step& step, int t) const {
+    const float *residuals = call_.saved.residuals + s_.residual_offset(t),
+                *change = residuals + p_.residual_change();
     const int dim = s_.dim(), width = s_.plan.width;
-    s_.fetch(step.query, trace, dim, s_.rows());
-    s_.fetch(step.key, trace + p_.trace_key(), dim, s_.rows());
-    s_.fetch(step.rates, trace + p_.trace_rates(), kRates, kRates);
+    s_.fetch(step.query, residuals, dim, s_.rows());
+    s_.fetch(step.key, residuals + p_.residual_key(), dim, s_.rows());
+    s_.fetch(step.rates, residuals + p_.residual_rates(), kRates, kRates);
     s_.fetch(step.change, change + p_.query_column(), dim, width);
     s_.fetch(step.change + width, change + p_.key_column(), dim, width);
     s_.fetch(step.change + s_.plan.rate_column(), change + p_.rate_column(), kRates, kRates);
@@ -151,7 +153,7 @@ class RecurrenceBackward {
       const Four sum = total(kDInput, at);
       const int64_t first = s_.entry(waiting_) * p_.dim + at;
       unrolled<4>([&](int i) {
-        if (at + i < s_.dim()) store_element(p_.element, call_.x_gradient, first + i, sum.x[i]);
+        if (at + i < s_.dim()) store_element(p_.element, call_.gradients.x, first + i, sum.x[i]);
       });
     });
   }
@@ -201,7 +203,7 @@ class RecurrenceBackward {
   }
 
   // A reset cannot be undone, so the matrix that the one at `end` discarded is rebuilt from the
-  // trace, in which a masked step is zeros.
+  // residuals, in which a masked step is zeros.
   JAX_ATTN_DEVICE void replay(int end) {
     int begin = end;
     for (unsigned found = 0; found == 0;) {
@@ -209,15 +211,15 @@ class RecurrenceBackward {
       found = __ballot_sync(kAllLanes, t <= 0 || s_.resets(t));
       begin -= found ? __ffs(found) : kLanes;
     }
-    matrix_.load(p_.state && !s_.resets(begin) ? p_.state : p_.weights);
+    matrix_.load(p_.inputs.state && !s_.resets(begin) ? p_.inputs.state : p_.inputs.weights);
     s_.for_each_slab([&](int slab) {
       const OwnColumns own = s_.own_columns(slab);
       matrix_.update(slab, [&](Cell& w, int band) {
 #pragma unroll 1
         for (int t = begin; t < end; ++t) {
-          const float* trace = call_.trace + s_.trace_offset(t);
-          const float *key = trace + p_.trace_key() + first_row(band),
-                      *change = trace + p_.trace_change() + own.first;
+          const float* residuals = call_.saved.residuals + s_.residual_offset(t);
+          const float *key = residuals + p_.residual_key() + first_row(band),
+                      *change = residuals + p_.residual_change() + own.first;
           w.add_outer(Four::of([&](int i) { return first_row(band) + i < s_.dim() ? key[i] : 0; }),
                       Four::of([&](int i) { return i < own.count ? change[i] : 0; }));
         }

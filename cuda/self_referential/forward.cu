@@ -17,13 +17,13 @@ class RecurrenceForward {
 
   JAX_ATTN_DEVICE void run() {
     s_.clear(activation(0), 2 * s_.rows());
-    matrix_.load(p_.state ? p_.state : p_.weights);
+    matrix_.load(p_.inputs.state ? p_.inputs.state : p_.inputs.weights);
     s_.walk([](float*, int) {},
             [&](float* x, int t, auto take) {
-              take({x, p_.x, s_.entry(t) * p_.dim, s_.dim(), s_.rows()});
+              take({x, p_.inputs.x, s_.entry(t) * p_.dim, s_.dim(), s_.rows()});
             },
             [&](const float* x, int t, bool is_real, bool resets) {
-              if (resets) matrix_.load(p_.weights);
+              if (resets) matrix_.load(p_.inputs.weights);
               if (!is_real) return skip(t);
               project(x, t);
               __syncthreads();
@@ -31,7 +31,7 @@ class RecurrenceForward {
               __syncthreads();
               update(t);
             });
-    matrix_.store(call_.final_state);
+    matrix_.store(call_.results.final_state);
   }
 
  private:
@@ -42,12 +42,16 @@ class RecurrenceForward {
   }
 
   JAX_ATTN_DEVICE int64_t y_offset(int t) const { return first_y_ + t * p_.heads * p_.output_dim; }
-  JAX_ATTN_DEVICE float* trace(int t) const { return call_.trace + s_.trace_offset(t); }
-  JAX_ATTN_DEVICE bool traces(int block) const { return call_.trace && s_.stores(block); }
+  JAX_ATTN_DEVICE float* residuals(int t) const {
+    return call_.results.residuals + s_.residual_offset(t);
+  }
+  JAX_ATTN_DEVICE bool saves(int block) const {
+    return call_.results.residuals && s_.stores(block);
+  }
 
   JAX_ATTN_DEVICE void skip(int t) const {
-    s_.clear_activations(call_.y, y_offset(t) + s_.first_output(), s_.outputs());
-    if (traces(kQuery)) s_.clear(trace(t), static_cast<int>(p_.trace_width()));
+    s_.clear_activations(call_.results.y, y_offset(t) + s_.first_output(), s_.outputs());
+    if (saves(kQuery)) s_.clear(residuals(t), static_cast<int>(p_.residual_width()));
   }
 
   // Eight lanes have each total, so one store does for four columns.
@@ -61,7 +65,7 @@ class RecurrenceForward {
     s_.for_each_slab([&](int slab) {
       const Four totals = matrix_.times(slab, [&](int row) { return Four::load(x + row); });
       if (first_column(slab) >= s_.plan.output_column()) {
-        store_columns(p_.element, call_.y, y_offset(t), s_.own_columns(slab), totals);
+        store_columns(p_.element, call_.results.y, y_offset(t), s_.own_columns(slab), totals);
       } else if (quad() == 0) {
         totals.store(logits() + first_column(slab));
       }
@@ -74,17 +78,18 @@ class RecurrenceForward {
       const Four four = Four::load(logits() + which * s_.plan.width + at);
       return Four::of([&](int i) { return at + i < s_.dim() ? four.x[i] : -kInfinity; });
     };
-    float top = -kInfinity, total = 0;
+    float row_max = -kInfinity, total = 0;
     s_.for_each_four([&](int at) {
       const Four four = logits_at(at);
-      unrolled<4>([&](int i) { top = fmaxf(top, four.x[i]); });
+      unrolled<4>([&](int i) { row_max = fmaxf(row_max, four.x[i]); });
     });
-    unrolled<5>([&](int bit) { top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1 << bit)); });
+    unrolled<5>(
+        [&](int bit) { row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, 1 << bit)); });
 
     float* weights = activation(which);
     s_.for_each_four([&](int at) {
       const Four four = logits_at(at),
-                 powers = Four::of([&](int i) { return expf(four.x[i] - top); });
+                 powers = Four::of([&](int i) { return expf(four.x[i] - row_max); });
       powers.store(weights + at);
       total += (powers.x[0] + powers.x[1]) + (powers.x[2] + powers.x[3]);
     });
@@ -93,8 +98,8 @@ class RecurrenceForward {
       const Four four = Four::load(weights + at) * normaliser;
       four.store(weights + at);
       unrolled<4>([&](int i) {
-        if (traces(kQuery) && at + i < s_.dim())
-          trace(t)[which * p_.trace_key() + at + i] = four.x[i];
+        if (saves(kQuery) && at + i < s_.dim())
+          residuals(t)[which * p_.residual_key() + at + i] = four.x[i];
       });
     });
   }
@@ -103,7 +108,7 @@ class RecurrenceForward {
     if (lane() >= kRates) return;
     const float rate = __fdividef(1, 1 + expf(-logits()[s_.plan.rate_column() + lane()]));
     activation(2)[lane()] = rate;
-    if (traces(kRate)) trace(t)[p_.trace_rates() + lane()] = rate;
+    if (saves(kRate)) residuals(t)[p_.residual_rates() + lane()] = rate;
   }
 
   JAX_ATTN_DEVICE void update(int t) {
@@ -115,8 +120,8 @@ class RecurrenceForward {
       const Four change = response * activation(2)[own.block];
       matrix_.update(slab,
                      [&](Cell& cell, int band) { cell.add_outer(key(first_row(band)), change); });
-      if (traces(own.block)) {
-        store_columns(Element::kFloat32, trace(t), p_.trace_change(), own, change);
+      if (saves(own.block)) {
+        store_columns(Element::kFloat32, residuals(t), p_.residual_change(), own, change);
       }
     });
   }

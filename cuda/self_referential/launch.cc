@@ -14,7 +14,7 @@ void launch(const Call& call, const Kernel* kernels, bool is_backward, const Wor
   const SelfReferential& p = call.problem;
   const int64_t sequences = p.examples * p.heads;
   if (sequences == 0) return;
-  require(is_word_aligned(p.x), "x must be aligned to 4 bytes");
+  require(is_word_aligned(p.inputs.x), "x must be aligned to 4 bytes");
   // Far beyond any GPU's memory, and small enough for 32-bit indices of cells and steps.
   require(p.dim * p.columns() <= int64_t{1} << 36 && p.length <= 1 << 30 && sequences <= INT32_MAX,
           "a matrix must have at most 2^36 elements, a sequence 2^30 steps, and a batch fewer than "
@@ -43,7 +43,7 @@ void self_referential_forward(const SelfReferentialForward& call, const Workspac
 
 void self_referential_backward(const SelfReferentialBackward& call, const Workspace& workspace,
                                const Device& device) {
-  require(is_word_aligned(call.y_cotangent), "y's cotangent must be aligned to 4 bytes");
+  require(is_word_aligned(call.cotangents.y), "y's cotangent must be aligned to 4 bytes");
   launch(call, kRecurrenceBackward, true, workspace, device);
 }
 

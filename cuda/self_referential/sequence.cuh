@@ -59,11 +59,11 @@ class Sequence {
     return number_ + (example() * (p.length - 1) + t) * p.heads;
   }
   JAX_ATTN_DEVICE int64_t matrix_offset() const { return number_ * p.dim * p.columns(); }
-  JAX_ATTN_DEVICE int64_t trace_offset(int t) const {
-    return (number_ * p.length + t) * p.trace_width();
+  JAX_ATTN_DEVICE int64_t residual_offset(int t) const {
+    return (uint64_t(number_) * length() + t) * p.residual_width();
   }
 
-  JAX_ATTN_DEVICE uint8_t resets(int t) const { return p.reset ? p.reset[token(t)] : 0; }
+  JAX_ATTN_DEVICE uint8_t resets(int t) const { return p.data.reset ? p.data.reset[token(t)] : 0; }
 
   JAX_ATTN_DEVICE OwnColumns own_columns(int slab) const {
     const int at = first_column(slab), query_column = static_cast<int>(p.query_column());
@@ -159,9 +159,9 @@ class Sequence {
           }
         }
         __syncthreads();
-        flags = __ballot_sync(kAllLanes, coming_flag);
+        flags = __ballot_sync(kAllLanes, coming_flag || (lane() % 2 == 0 && !p.data.token_mask));
         const int next = i + chunk, end = min(next + chunk, length);
-        const uint8_t* array = lane() % 2 ? p.reset : p.token_mask;
+        const uint8_t* array = lane() % 2 ? p.data.reset : p.data.token_mask;
         if (array && next + lane() / 2 < end) coming_flag = array[token(time(next + lane() / 2))];
 #pragma unroll 1
         for (int j = next + warp(); j < end; j += plan.warps) {
@@ -169,7 +169,7 @@ class Sequence {
           list_activations(inputs(j), time(j), [&](const Activations& a) { fetch_activations(a); });
         }
       }
-      if (i >= 0) step(inputs(i), time(i), !p.token_mask || flags & 1, flags & 2);
+      if (i >= 0) step(inputs(i), time(i), flags & 1, flags & 2);
     }
   }
 
@@ -200,8 +200,9 @@ class Sequence {
     }
   }
 
+  JAX_ATTN_DEVICE uint32_t length() const { return static_cast<uint32_t>(p.length); }
   JAX_ATTN_DEVICE uint32_t example() const { return number_ / static_cast<uint32_t>(p.heads); }
-  JAX_ATTN_DEVICE int64_t token(int t) const { return example() * p.length + t; }
+  JAX_ATTN_DEVICE int64_t token(int t) const { return uint64_t(example()) * length() + t; }
   JAX_ATTN_DEVICE float* workspace() const {
     return planned_.workspace + number_ * planned_.workspace_floats;
   }

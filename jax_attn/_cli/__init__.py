@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
-from jax_attn import _extras
-from jax_attn._backends import Backend
 from jax_attn._cli import bench, doctor
 from jax_attn._cli.bench.options import add_operations
 from jax_attn._cli.errors import CommandError
 from jax_attn._cli.values import at_least
+from jax_attn._core import extras
+from jax_attn._dispatch.calls import BackendName
 
 
 def _demo(args: argparse.Namespace) -> None:
     try:
-        _extras.require("demo", "optax", "PIL", *([] if args.image else ["matplotlib"]))
+        extras.require("demo", "optax", "PIL", *([] if args.image else ["matplotlib"]))
     except ModuleNotFoundError as error:
         raise CommandError(error) from None
     from jax_attn._cli import demo
@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument(
         "--image", type=Path, metavar="FILE", help="picture to denoise (default: a photograph)"
     )
-    demo.add_argument("--backend", choices=get_args(Backend), help="(default: the fastest)")
+    demo.add_argument("--backend", choices=get_args(BackendName), help="(default: the fastest)")
     demo.add_argument("--small", action="store_true", help="tiny batches, for a slow device")
     demo.set_defaults(run=_demo)
 

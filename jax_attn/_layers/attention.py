@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.typing import Dtype, Initializer
+from flax.typing import Dtype
 from jax import Array
 
-from jax_attn._backends import Backend, selection
-from jax_attn._backends.preconditions import Preconditions
-from jax_attn._backends.sharding import dot_like_input
+from jax_attn._core import checks
+from jax_attn._core.checks import Arguments
+from jax_attn._core.sharding import dot_like_input
+from jax_attn._dispatch import selection
+from jax_attn._dispatch.calls import BackendName
+from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._layers.inputs import check_rngs, head_width, without_padding
 from jax_attn._layers.masked import data_of, flags_of, real_tokens
 from jax_attn._layers.positions import (
@@ -20,7 +23,6 @@ from jax_attn._layers.positions import (
     check_transform,
     choose_positions,
 )
-from jax_attn._ops import checks
 from jax_attn._ops.attention import check_scoring
 
 DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
@@ -51,7 +53,7 @@ class AttentionMixin:
     deterministic: bool | None
     qk_transform: QkTransform | None
     axis_name: Hashable
-    backend: Backend | None
+    backend: BackendName | None
 
     def _bias_shape(self) -> tuple[int, ...] | None:
         """Checks the layer's pattern too."""
@@ -162,47 +164,27 @@ class AttentionMixin:
 class NnxAttention(AttentionMixin, nnx.Module):
     """A subclass sets its pattern's attributes before it calls this constructor."""
 
-    def __init__(
-        self,
-        num_heads: int,
-        in_features: int,
-        *,
-        qkv_features: int | None,
-        num_kv_heads: int | None,
-        use_bias: bool,
-        use_relative_bias: bool,
-        scale: float | None,
-        softcap: float | None,
-        dropout_rate: float,
-        deterministic: bool | None,
-        qk_transform: QkTransform | None,
-        axis_name: Hashable,
-        dtype: Dtype | None,
-        param_dtype: Dtype,
-        kernel_init: Initializer,
-        backend: Backend | None,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.num_heads = num_heads
-        self.in_features = checks.positive("in_features", in_features)
-        self.qkv_features = qkv_features
-        self.num_kv_heads = num_kv_heads
-        self.use_relative_bias = checks.flag("use_relative_bias", use_relative_bias)
-        self.scale = None if scale is None else checks.number("scale", scale)
-        self.softcap = None if softcap is None else checks.number("softcap", softcap)
-        self.dropout_rate = checks.number("dropout_rate", dropout_rate)
-        self.deterministic = deterministic
-        self.qk_transform = qk_transform
-        self.axis_name = checks.hashable(axis_name)
-        self.backend = backend
+    def __init__(self, given: Arguments) -> None:
+        self.num_heads = given.num_heads
+        self.in_features = in_features = checks.positive("in_features", given.in_features)
+        self.qkv_features = given.qkv_features
+        self.num_kv_heads = given.num_kv_heads
+        self.use_relative_bias = checks.flag("use_relative_bias", given.use_relative_bias)
+        self.scale = None if given.scale is None else checks.number("scale", given.scale)
+        self.softcap = None if given.softcap is None else checks.number("softcap", given.softcap)
+        self.dropout_rate = checks.number("dropout_rate", given.dropout_rate)
+        self.deterministic = given.deterministic
+        self.qk_transform = given.qk_transform
+        self.axis_name = checks.hashable(given.axis_name)
+        self.backend = given.backend
 
         shapes, bias_shape = self._projection_shapes(in_features), self._bias_shape()
         options: dict[str, Any] = {
-            "use_bias": checks.flag("use_bias", use_bias),
-            "dtype": dtype,
-            "param_dtype": param_dtype,
-            "kernel_init": kernel_init,
-            "rngs": check_rngs(rngs),
+            "use_bias": checks.flag("use_bias", given.use_bias),
+            "dtype": given.dtype,
+            "param_dtype": given.param_dtype,
+            "kernel_init": given.kernel_init,
+            "rngs": check_rngs(given.rngs),
         }
         for name, shape in shapes.items():
             setattr(self, name, nnx.LinearGeneral(in_features, shape, **options))
@@ -210,9 +192,9 @@ class NnxAttention(AttentionMixin, nnx.Module):
             shapes["query"], in_features, axis=(-2, -1), dot_general=dot_like_input, **options
         )
         self.relative_bias = nnx.data(
-            None if bias_shape is None else nnx.Param(jnp.zeros(bias_shape, param_dtype))
+            None if bias_shape is None else nnx.Param(jnp.zeros(bias_shape, given.param_dtype))
         )
-        self.rngs = nnx.data(rngs.dropout.fork() if dropout_rate > 0 else None)
+        self.rngs = nnx.data(given.rngs.dropout.fork() if self.dropout_rate > 0 else None)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Used by `nnx.view`.

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jax_attn._core import checks
 from jax_attn._layers.masked import data_of
-from jax_attn._ops import checks
 
 
 def head_width(name: str, features: Any, num_heads: Any) -> int:

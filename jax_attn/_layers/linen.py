@@ -9,8 +9,9 @@ from flax.typing import Dtype, Initializer
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_attn._backends import Backend
-from jax_attn._backends.sharding import dot_like_input
+from jax_attn._core import checks
+from jax_attn._core.sharding import dot_like_input
+from jax_attn._dispatch.calls import BackendName
 from jax_attn._layers.attention import DEFAULT_KERNEL_INIT, AttentionMixin, Context, Parameters
 from jax_attn._layers.inputs import check_input, check_sequence
 from jax_attn._layers.neighborhood import NeighborhoodMixin
@@ -18,9 +19,8 @@ from jax_attn._layers.positions import QkTransform
 from jax_attn._layers.self_referential import SelfReferentialMixin
 from jax_attn._layers.windowed import WindowedMixin
 from jax_attn._masked.batch import MaskedBatch
-from jax_attn._ops import checks
 from jax_attn._ops.decoding import Cache
-from jax_attn._ops.halos import is_bound
+from jax_attn._ops.margins import is_bound
 from jax_attn._ops.windowed import Window
 
 
@@ -32,7 +32,7 @@ class _Projecting(_Layer, kw_only=True):
     dtype: Dtype | None = None
     param_dtype: Dtype = jnp.float32
     kernel_init: Initializer = DEFAULT_KERNEL_INIT
-    backend: Backend | None = None
+    backend: BackendName | None = None
 
     @nn.nowrap
     def _in_features(self, x: Array, axis: int = -1) -> int:

@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jax_attn._backends.preconditions import Preconditions
-from jax_attn._backends.sharding import stack
+from jax_attn._core.checks import Shape
+from jax_attn._core.sharding import stack
+from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._masked.batch import MaskedBatch
-from jax_attn._ops.checks import Shape
 
 
 def data_of(x: Any) -> Any:

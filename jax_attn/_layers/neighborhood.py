@@ -9,8 +9,9 @@ from flax.typing import Dtype, Initializer
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jax_attn._backends import Backend
-from jax_attn._backends.preconditions import Preconditions
+from jax_attn._core import checks
+from jax_attn._dispatch.calls import BackendName
+from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._layers.attention import (
     DEFAULT_KERNEL_INIT,
     AttentionMixin,
@@ -22,9 +23,8 @@ from jax_attn._layers.inputs import check_input, without_padding
 from jax_attn._layers.masked import flags_of, like, refuse_split, require_entries, token_sizes
 from jax_attn._layers.positions import QkTransform, choose_positions, grid_positions
 from jax_attn._masked.batch import MaskedBatch
-from jax_attn._ops import checks
 from jax_attn._ops.attention import check_token_mask
-from jax_attn._ops.halos import check_ring
+from jax_attn._ops.margins import check_ring
 from jax_attn._ops.neighborhood import (
     NeighborhoodPattern,
     check_pattern,
@@ -43,9 +43,7 @@ class NeighborhoodMixin(AttentionMixin):
     channels_first: bool
 
     def _pattern(self) -> NeighborhoodPattern:
-        return check_pattern(
-            self.kernel_size, self.stride, self.dilation, self.is_causal, self.wrap
-        )
+        return check_pattern(self)
 
     def _bias_shape(self) -> tuple[int, ...] | None:
         shape = self._pattern().bias_shape(self.num_heads)
@@ -59,8 +57,8 @@ class NeighborhoodMixin(AttentionMixin):
         if x.shape[self._feature_axis()] == in_features:
             return
         features = f"in_features={in_features}"
-        layout = f"{features}, *tokens" if self.channels_first else f"*tokens, {features}"
-        message = f"x must be [*batch, {layout}], got shape {x.shape}."
+        axes_text = f"{features}, *tokens" if self.channels_first else f"*tokens, {features}"
+        message = f"x must be [*batch, {axes_text}], got shape {x.shape}."
         if self.channels_first and x.shape[-1] == in_features:
             message += " It looks channels-last: build the layer with channels_first=False."
         elif x.shape[-1 - len(self.kernel_size)] == in_features:
@@ -152,7 +150,7 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
             a rotary embedding or a norm.
         axis_name: As in the operation. The call's own takes precedence.
 
-    Example:
+    Examples:
         >>> layer = jax_attn.NeighborhoodAttention(4, 64, kernel_size=(7, 7), rngs=nnx.Rngs(0))
         >>> layer(jnp.ones((2, 14, 14, 64))).shape
         (2, 14, 14, 64)
@@ -182,34 +180,17 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
         kernel_init: Initializer = DEFAULT_KERNEL_INIT,
-        backend: Backend | None = None,
+        backend: BackendName | None = None,
         rngs: nnx.Rngs,
     ) -> None:
+        given = checks.Arguments(**locals())
         self.kernel_size = checks.hashable(kernel_size)
         self.stride = checks.hashable(stride)
         self.dilation = checks.hashable(dilation)
         self.is_causal = checks.hashable(is_causal)
         self.wrap = checks.hashable(wrap)
         self.channels_first = checks.flag("channels_first", channels_first)
-        super().__init__(
-            num_heads,
-            in_features,
-            qkv_features=qkv_features,
-            num_kv_heads=num_kv_heads,
-            use_bias=use_bias,
-            use_relative_bias=use_relative_bias,
-            scale=scale,
-            softcap=softcap,
-            dropout_rate=dropout_rate,
-            deterministic=deterministic,
-            qk_transform=qk_transform,
-            axis_name=axis_name,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            kernel_init=kernel_init,
-            backend=backend,
-            rngs=rngs,
-        )
+        super().__init__(given)
 
     def __call__(
         self,

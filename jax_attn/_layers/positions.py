@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32
 
-from jax_attn._backends.preconditions import Preconditions
+from jax_attn._core import checks
+from jax_attn._core.checks import Shape
+from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._layers.masked import data_of
-from jax_attn._ops import checks
-from jax_attn._ops.checks import Shape
-from jax_attn._ops.halos import Ring
+from jax_attn._ops.margins import Ring
 
 QkTransform = Callable[[Array, Array, Array], tuple[Array, Array]]
 

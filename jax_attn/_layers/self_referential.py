@@ -10,15 +10,16 @@ from flax.typing import Dtype, Initializer
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
-from jax_attn._backends import Backend, selection
-from jax_attn._backends.operands import RATES
-from jax_attn._backends.preconditions import Preconditions
-from jax_attn._backends.sharding import dot_like_input
+from jax_attn._core import checks
+from jax_attn._core.sharding import dot_like_input
+from jax_attn._dispatch import selection
+from jax_attn._dispatch.calls import BackendName
+from jax_attn._dispatch.preconditions import Preconditions
+from jax_attn._kernels.self_referential.operands import RATES
 from jax_attn._layers.attention import DEFAULT_KERNEL_INIT
 from jax_attn._layers.inputs import check_rngs, check_sequence, head_width, without_padding
 from jax_attn._layers.masked import flags_of, like, real_tokens, sequence_mask
 from jax_attn._masked.batch import MaskedBatch
-from jax_attn._ops import checks
 from jax_attn._ops.self_referential import self_referential_attention
 
 
@@ -28,7 +29,7 @@ class SelfReferentialMixin:
     beta_init: float
     dtype: Dtype | None
     param_dtype: Dtype
-    backend: Backend | None
+    backend: BackendName | None
 
     def _initial_weights(self, key: Array, in_features: int) -> Array:
         dim = head_width("in_features", in_features, self.num_heads)
@@ -87,7 +88,7 @@ class SelfReferentialAttention(SelfReferentialMixin, nnx.Module):
         dtype: The dtype of activations. The matrix is in float32 at least.
         kernel_init: Initialises `out`.
 
-    Example:
+    Examples:
         >>> layer = jax_attn.SelfReferentialAttention(4, 64, rngs=nnx.Rngs(0))
         >>> layer(jnp.ones((2, 100, 64))).shape
         (2, 100, 64)
@@ -103,7 +104,7 @@ class SelfReferentialAttention(SelfReferentialMixin, nnx.Module):
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
         kernel_init: Initializer = DEFAULT_KERNEL_INIT,
-        backend: Backend | None = None,
+        backend: BackendName | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         selection.check_name(backend)

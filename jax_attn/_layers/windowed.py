@@ -9,8 +9,10 @@ from flax.typing import Dtype, Initializer
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
-from jax_attn._backends import Backend
-from jax_attn._backends.preconditions import Preconditions
+from jax_attn._core import checks
+from jax_attn._core.checks import Shape
+from jax_attn._dispatch.calls import BackendName
+from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._layers.attention import (
     DEFAULT_KERNEL_INIT,
     AttentionMixin,
@@ -22,11 +24,10 @@ from jax_attn._layers.inputs import check_sequence, without_padding
 from jax_attn._layers.masked import data_of, flags_of, like, real_tokens, refuse_split
 from jax_attn._layers.positions import QkTransform, choose_positions, grid_positions
 from jax_attn._masked.batch import MaskedBatch
-from jax_attn._ops import checks, decoding
+from jax_attn._ops import decoding
 from jax_attn._ops.attention import check_token_mask
-from jax_attn._ops.checks import Shape
 from jax_attn._ops.decoding import Cache
-from jax_attn._ops.halos import check_ring
+from jax_attn._ops.margins import check_ring
 from jax_attn._ops.windowed import Window, WindowPattern, check_pattern, windowed_attention
 
 
@@ -101,7 +102,8 @@ class WindowedMixin(AttentionMixin):
             options |= {"dilation": self.dilation, "is_causal": self.is_causal, **whole_sequence}
             out = windowed_attention(*qkv, self.window, **options)
         else:
-            out, cache = decoding.decode(cache, *qkv, self._pattern(), rules, **options)
+            arguments = checks.arguments_of(windowed_attention, *qkv, self.window, **options)
+            out, cache = decoding.decode(cache, arguments, self._pattern(), rules)
         out = without_padding(parameters.projections["out"](out), token_mask)
         out = rules.guard(out, is_portable=self.backend == "xla", joins_graphs=cache is not None)
         return like(given, out), cache
@@ -139,7 +141,7 @@ class WindowedAttention(WindowedMixin, NnxAttention):
             a rotary embedding or a norm.
         axis_name: As in the operation. The call's own takes precedence.
 
-    Example:
+    Examples:
         >>> layer = jax_attn.WindowedAttention(4, 64, window=16, rngs=nnx.Rngs(0))
         >>> layer(jnp.ones((2, 100, 64))).shape
         (2, 100, 64)
@@ -168,9 +170,10 @@ class WindowedAttention(WindowedMixin, NnxAttention):
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
         kernel_init: Initializer = DEFAULT_KERNEL_INIT,
-        backend: Backend | None = None,
+        backend: BackendName | None = None,
         rngs: nnx.Rngs,
     ) -> None:
+        given = checks.Arguments(**locals())
         self.window = checks.hashable(window)
         self.dilation = checks.hashable(dilation)
         self.is_causal = checks.hashable(is_causal)
@@ -178,25 +181,7 @@ class WindowedAttention(WindowedMixin, NnxAttention):
         self.decode = checks.flag("decode", decode)
         for name in Cache._fields:
             setattr(self, name, nnx.data(None))
-        super().__init__(
-            num_heads,
-            in_features,
-            qkv_features=qkv_features,
-            num_kv_heads=num_kv_heads,
-            use_bias=use_bias,
-            use_relative_bias=use_relative_bias,
-            scale=scale,
-            softcap=softcap,
-            dropout_rate=dropout_rate,
-            deterministic=deterministic,
-            qk_transform=qk_transform,
-            axis_name=axis_name,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            kernel_init=kernel_init,
-            backend=backend,
-            rngs=rngs,
-        )
+        super().__init__(given)
 
     def init_cache(self, input_shape: Sequence[int], dtype: Dtype | None = None) -> None:
         """Starts new sequences for `decode=True`, with an empty cache of the window's reach.

@@ -14,10 +14,10 @@ from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32, Shaped
 
-from jax_attn._backends.preconditions import Preconditions
-from jax_attn._backends.sharding import stack
-from jax_attn._ops import checks
-from jax_attn._ops.checks import Shape
+from jax_attn._core import checks
+from jax_attn._core.checks import Shape
+from jax_attn._core.sharding import stack
+from jax_attn._dispatch.preconditions import Preconditions
 
 
 def _check_axes(ragged_axes: Any, rank: int) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
-from jax_attn._backends.sharding import vary_over
+from jax_attn._core.sharding import vary_over
 from jax_attn._masked.sizes import Dim, Sizes, is_ragged, ragged_axes
 
 Rule = Callable[..., Any]

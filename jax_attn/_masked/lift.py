@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._backends.sharding import use_explicit_mesh
+from jax_attn._core.sharding import use_explicit_mesh
 from jax_attn._masked.batch import MaskedBatch
 from jax_attn._masked.modules import Modules, is_module, refusing_linen_state
 from jax_attn._masked.program import Program
@@ -41,7 +41,7 @@ def batched(
         A function whose results are a `MaskedBatch` where they have a ragged axis, and otherwise
         stacked arrays.
 
-    Example:
+    Examples:
         >>> batch = jax_attn.MaskedBatch.from_list([jnp.arange(2.0), jnp.arange(5.0)])
         >>> jax_attn.batched(jnp.mean)(batch).tolist()
         [0.5, 2.0]

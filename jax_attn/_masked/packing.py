@@ -9,8 +9,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32, Shaped
 
+from jax_attn._core import checks
 from jax_attn._masked.batch import MaskedBatch, check_examples, common_dtype, is_numpy
-from jax_attn._ops import checks
 
 
 class Packed(NamedTuple):

@@ -12,8 +12,9 @@ from jax import Array
 from jax.extend.core import jaxprs_in_params
 
 import jax_attn._masked.rules  # noqa: F401
-from jax_attn._backends import sharding
-from jax_attn._backends.preconditions import Preconditions
+from jax_attn._core import sharding
+from jax_attn._dispatch.preconditions import Preconditions
+from jax_attn._kernels import PASSES
 from jax_attn._masked.batch import MaskedBatch
 from jax_attn._masked.interpreter import evaluate
 from jax_attn._masked.scope import Condition, Scope
@@ -23,8 +24,9 @@ from jax_attn._masked.symbols import Batch, Ragged
 
 def _calls_kernels(jaxpr: Any) -> bool:
     return any(
-        getattr(equation.params.get("request"), "backend", "xla") != "xla"
-        or any(map(_calls_kernels, jaxprs_in_params(equation.params)))
+        equation.params["tree"].unflatten(equation.invars).backend != "xla"
+        if equation.primitive.name in PASSES
+        else any(map(_calls_kernels, jaxprs_in_params(equation.params)))
         for equation in jaxpr.eqns
     )
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_attn._backends.preconditions import MOST_VALUES, Preconditions
-from jax_attn._backends.sharding import on_current_mesh
+from jax_attn._core.sharding import on_current_mesh
+from jax_attn._dispatch.preconditions import MOST_VALUES, Preconditions
 from jax_attn._masked import formulas
 from jax_attn._masked.scope import Scope
 

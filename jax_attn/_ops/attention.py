@@ -3,30 +3,23 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn import _backends, _dropout
-from jax_attn._backends.operands import (
-    AXES,
-    UNBOUNDED,
-    Axis,
-    Frame,
-    LocalData,
-    LocalInputs,
-    LocalSpec,
-    Scoring,
-    sum_dtype,
-)
-from jax_attn._backends.sharding import stack
-from jax_attn._ops import checks
-from jax_attn._ops.checks import Shape
-
-STATIC = {"static": True}
+from jax_attn._core import checks, dropout
+from jax_attn._core.checks import UNBOUNDED, Arguments, Shape
+from jax_attn._core.dtypes import sum_dtype
+from jax_attn._core.sharding import stack
+from jax_attn._dispatch import selection
+from jax_attn._dispatch.calls import STATIC
+from jax_attn._dispatch.differentiation import run_kernel
+from jax_attn._dispatch.operands import AXES
+from jax_attn._kernels import LOCAL
+from jax_attn._kernels.local.operands import Axis, Frame, LocalData, LocalInputs, LocalSpec, Scoring
 
 # Scores are multiplied and divided by some options, and must stay within float32.
 _MOST_EXTREME = 1e30
@@ -35,6 +28,14 @@ _TOKEN_MASK_REMEDY = (
     "Pass `token_mask=mask != 0` for 0/1 flags, or `mask == 0` for an additive mask. For "
     "Longformer's 0/1/2, also pass `global_mask=mask == 2` to windowed_attention."
 )
+
+
+class Additional(NamedTuple):
+    """The keys that every real query sees."""
+
+    keys: Array | None = None
+    values: Array | None = None
+    mask: Array | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -47,13 +48,12 @@ class Attention:
     value: Array
     token_mask: Array | None
     relative_bias: Array | None
-    additional_keys: Array | None
-    additional_values: Array | None
-    additional_mask: Array | None
+    additional: Additional
     dropout_rng: Array | None
     token_axes: int = dataclasses.field(metadata=STATIC)
     scoring: Scoring = dataclasses.field(metadata=STATIC)
     return_lse: bool = dataclasses.field(metadata=STATIC)
+    backend: str | None = dataclasses.field(metadata=STATIC)
 
     @property
     def batch(self) -> Shape:
@@ -74,7 +74,7 @@ class Attention:
     def dropout_seeds(self) -> Array | None:
         if self.dropout_rng is None:
             return None
-        return _dropout.head_seeds(self.dropout_rng, self.batch, self.heads)
+        return dropout.head_seeds(self.dropout_rng, self.batch, self.heads)
 
 
 def _check_qkv(query: Any, key: Any, value: Any, token_axes: int) -> tuple[Array, Array, Array]:
@@ -105,22 +105,21 @@ def _check_qkv(query: Any, key: Any, value: Any, token_axes: int) -> tuple[Array
     return query, key, value
 
 
-def _check_additional(
-    keys: Any, values: Any, mask: Any, key: Array, value: Array, batch: Shape
-) -> tuple[Array | None, Array | None, Array | None]:
+def _check_additional(given: Arguments, key: Array, value: Array, batch: Shape) -> Additional:
+    keys, values, mask = given.additional_keys, given.additional_values, given.additional_mask
     if keys is None and values is None:
         if mask is not None:
             raise ValueError("additional_mask needs additional_keys and additional_values.")
-        return None, None, None
+        return Additional()
     if keys is None or values is None:
         raise ValueError("additional_keys and additional_values must be given together.")
     keys = checks.floats_like("additional_keys", keys, key)
     values = checks.floats_like("additional_values", values, key)
     tokens = (*batch, keys.shape[-3] if keys.ndim >= 3 else 1)
-    layout = "[*batch, m, kv_heads, head_dim]"
-    return (
-        checks.shaped("additional_keys", keys, (*tokens, *key.shape[-2:]), layout),
-        checks.shaped("additional_values", values, (*tokens, *value.shape[-2:]), layout),
+    axes_text = "[*batch, m, kv_heads, head_dim]"
+    return Additional(
+        checks.shaped("additional_keys", keys, (*tokens, *key.shape[-2:]), axes_text),
+        checks.shaped("additional_values", values, (*tokens, *value.shape[-2:]), axes_text),
         checks.mask("additional_mask", mask, tokens, "[*batch, m]"),
     )
 
@@ -163,38 +162,24 @@ def _check_rng(rng: Any, rate: float) -> Array | None:
     return rng if rate > 0 else None
 
 
-def check_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    token_axes: int,
-    *,
-    token_mask: Any = None,
-    relative_bias: Any = None,
-    scale: Any = None,
-    softcap: Any = None,
-    additional_keys: Any = None,
-    additional_values: Any = None,
-    additional_mask: Any = None,
-    dropout_rate: Any = 0.0,
-    dropout_rng: Any = None,
-    return_lse: Any = False,
-) -> Attention:
+def check_attention(given: Arguments, token_axes: int) -> Attention:
     """Leaves the number of queries and the bias table's shape to each operation."""
-    query, key, value = _check_qkv(query, key, value, token_axes)
-    scoring = check_scoring(scale, softcap, dropout_rate, query.shape[-1])
-    batch = query.shape[: -2 - token_axes]
+    selection.check_name(given.backend)
+    query, key, value = _check_qkv(given.query, given.key, given.value, token_axes)
+    scoring = check_scoring(given.scale, given.softcap, given.dropout_rate, query.shape[-1])
+    bias = given.relative_bias
     return Attention(
         query,
         key,
         value,
-        check_token_mask(token_mask, key.shape[:-2]),
-        None if relative_bias is None else checks.floats("relative_bias", relative_bias),
-        *_check_additional(additional_keys, additional_values, additional_mask, key, value, batch),
-        _check_rng(dropout_rng, scoring.dropout_rate),
+        check_token_mask(given.token_mask, key.shape[:-2]),
+        None if bias is None else checks.floats("relative_bias", bias),
+        _check_additional(given, key, value, query.shape[: -2 - token_axes]),
+        _check_rng(given.dropout_rng, scoring.dropout_rate),
         token_axes,
         scoring,
-        checks.flag("return_lse", return_lse),
+        checks.flag("return_lse", given.return_lse),
+        given.backend,
     )
 
 
@@ -217,7 +202,6 @@ def run_local_attention(
     axes: Sequence[Axis],
     frames: Sequence[Frame],
     dilations: Sequence[Sequence[int]],
-    backend: str | None,
     *,
     segment_ids: Array | None = None,
     global_mask: Array | None = None,
@@ -241,8 +225,8 @@ def run_local_attention(
         global_query=on_grid(global_query),
         global_key=on_grid(global_key),
         global_value=on_grid(global_value),
-        additional_keys=call.additional_keys,
-        additional_values=call.additional_values,
+        additional_keys=call.additional.keys,
+        additional_values=call.additional.values,
         bias=bias if bias is None else over_batch(bias.astype(sum_dtype(call.query.dtype)), 4),
     )
     steps = [(*[1] * missing, *(min(d, UNBOUNDED) for d in head)) for head in dilations]
@@ -252,12 +236,12 @@ def run_local_attention(
         token_mask=on_grid(call.token_mask),
         segment_ids=on_grid(segment_ids),
         global_mask=on_grid(global_mask),
-        additional_mask=call.additional_mask,
+        additional_mask=call.additional.mask,
         dropout_seeds=call.dropout_seeds(),
         dilations=over_batch(jnp.asarray(steps, jnp.int32), 2) if len(spec.dilations) > 1 else None,
     )
     out, lse = (
         jnp.squeeze(x, range(batch_rank, batch_rank + missing))
-        for x in _backends.local_attention(inputs, data, spec, operation, backend)
+        for x in run_kernel(LOCAL, inputs, data, spec, operation, call.backend)
     )
     return (out, lse) if call.return_lse else out

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
-from jax_attn._backends.operands import NO_HEADS, UNBOUNDED, Frame
-from jax_attn._backends.preconditions import Preconditions
-from jax_attn._backends.sharding import Split
+from jax_attn._core.checks import UNBOUNDED, Arguments, Shape
+from jax_attn._core.sharding import NO_HEADS, Split
+from jax_attn._dispatch.preconditions import Preconditions
+from jax_attn._kernels.local.operands import Frame
 from jax_attn._ops.attention import Attention, check_attention, run_local_attention
-from jax_attn._ops.checks import Shape
 from jax_attn._ops.windowed import OPERATION, WindowPattern
 
 # A cache beyond both of these is a mistake, unless the caller expects sequences that fill it.
@@ -49,7 +49,7 @@ def _slots(pattern: WindowPattern) -> int | None:
             f"decoding needs a causal layer, got window={(pattern.left, pattern.right)} and "
             "is_causal=False. Build it with is_causal=True."
         )
-    slots = pattern.halo().before + 1
+    slots = pattern.margin().before + 1
     return slots if slots < UNBOUNDED else None
 
 
@@ -83,21 +83,13 @@ def check_cache(cache: Cache, pattern: WindowPattern, batch: Shape, head: Shape)
 
 
 def decode(
-    cache: Cache,
-    query: Any,
-    key: Any,
-    value: Any,
-    pattern: WindowPattern,
-    rules: Preconditions,
-    backend: str | None,
-    **common: Any,
+    cache: Cache, given: Arguments, pattern: WindowPattern, rules: Preconditions
 ) -> tuple[Array, Cache]:
     """Appends each example's real tokens to a checked cache, and gives their attention.
 
-    The caller guards its results with `rules`.
+    `given` are `windowed_attention`'s. The caller guards its results with `rules`.
     """
-    call = check_attention(query, key, value, 1, **common)
-    out, advanced = _decode(cache, call, pattern, backend)
+    out, advanced = _decode(cache, check_attention(given, token_axes=1), pattern)
     if _slots(pattern) is None:
         most = cache.cached_key.shape[-3]
         rule = (
@@ -116,8 +108,7 @@ def _by_example(function: Callable[..., Array], vectors: list[Array], *indices: 
     rank = vectors[0].ndim
     for _ in range(rank - 3):
         function = jax.vmap(function)
-    head_axes = [-2] * len(vectors) + [NO_HEADS] * len(indices)
-    split = Split([*vectors, *indices], head_axes, batch_rank=rank - 3)
+    split = Split([*((x, -2) for x in vectors), *((x, NO_HEADS) for x in indices)], rank - 3)
     return split.hide(function, split.spec(rank, -2))(*vectors, *indices)
 
 
@@ -125,44 +116,34 @@ def _take(x: Array, tokens: Array) -> Array:
     return _by_example(lambda x, tokens: x[tokens], [x], tokens)
 
 
-@functools.partial(jax.jit, static_argnames=("pattern", "backend"))
-def _decode(
-    cache: Cache, call: Attention, pattern: WindowPattern, backend: str | None
-) -> tuple[Array, Cache]:
+@functools.partial(jax.jit, static_argnames="pattern")
+def _decode(cache: Cache, call: Attention, pattern: WindowPattern) -> tuple[Array, Cache]:
     length, real = call.queries[0], call.token_mask
     counts = jnp.full(call.batch, length, jnp.int32) if real is None else real.sum(-1, jnp.int32)
     order_matters = (
         call.relative_bias is not None or call.dropout_rng is not None or max(pattern.dilations) > 1
     )
     if length == 1 and not order_matters:
-        return _decode_in_place(cache, call, counts, backend)
+        return _decode_in_place(cache, call, counts)
     if real is None or length <= 1:
-        return _decode_in_order(cache, call, counts, pattern, backend)
+        return _decode_in_order(cache, call, counts, pattern)
 
     # Windows count real tokens alone, so those move to the front.
     order = jnp.argsort(~real, stable=True)
     query, key, value = (_take(x, order) for x in (call.query, call.key, call.value))
     call = dataclasses.replace(call, query=query, key=key, value=value)
-    out, cache = _decode_in_order(cache, call, counts, pattern, backend)
+    out, cache = _decode_in_order(cache, call, counts, pattern)
     return _take(out, jnp.argsort(order)), cache
 
 
-def _attend(
-    call: Attention,
-    keys: list[Array],
-    pattern: WindowPattern,
-    frame: Frame,
-    backend: str | None,
-) -> Any:
+def _attend(call: Attention, keys: list[Array], pattern: WindowPattern, frame: Frame) -> Any:
     key, value = (x.astype(call.query.dtype) for x in keys)
     call = dataclasses.replace(call, key=key, value=value, token_mask=None)
     dilations = [[dilation] for dilation in pattern.dilations]
-    return run_local_attention(OPERATION, call, [pattern.rule()], [frame], dilations, backend)
+    return run_local_attention(OPERATION, call, [pattern.rule()], [frame], dilations)
 
 
-def _decode_in_place(
-    cache: Cache, call: Attention, counts: Array, backend: str | None
-) -> tuple[Array, Cache]:
+def _decode_in_place(cache: Cache, call: Attention, counts: Array) -> tuple[Array, Cache]:
     """One token sees every filled slot, so the cache is read as it lies, and never copied."""
     slots = cache.cached_key.shape[-3]
 
@@ -177,11 +158,11 @@ def _decode_in_place(
     index = cache.cache_index + counts
     everything = WindowPattern(None, None, (1,) * call.heads, is_causal=False)
     frame = Frame(0, 0, counts * jnp.minimum(index, slots))
-    return _attend(call, keys, everything, frame, backend), Cache(keys[0], keys[1], index)
+    return _attend(call, keys, everything, frame), Cache(keys[0], keys[1], index)
 
 
 def _decode_in_order(
-    cache: Cache, call: Attention, counts: Array, pattern: WindowPattern, backend: str | None
+    cache: Cache, call: Attention, counts: Array, pattern: WindowPattern
 ) -> tuple[Array, Cache]:
     """Lines up the cache, oldest first, and the new tokens, of which `counts` are real."""
     slots, start = cache.cached_key.shape[-3], cache.cache_index
@@ -196,6 +177,6 @@ def _decode_in_order(
         for cached, new in zip(cache[:2], (call.key, call.value), strict=True)
     ]
     # Slots that were never filled lie before the grid's start, and padding lies past its end.
-    out = _attend(call, keys, pattern, Frame(start, start - slots, end), backend)
+    out = _attend(call, keys, pattern, Frame(start, start - slots, end))
     newest = counts[..., None] + _count_from(-end, slots) % slots
     return out, Cache(_take(keys[0], newest), _take(keys[1], newest), end)

@@ -1,7 +1,6 @@
 """Neighborhood attention, as in NATTEN."""
 
 import dataclasses
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,11 +9,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jax_attn._backends import Backend, selection
-from jax_attn._backends.operands import AXES, UNBOUNDED, Axis, Frame
-from jax_attn._ops import checks
-from jax_attn._ops.attention import STATIC, Attention, check_attention, run_local_attention
-from jax_attn._ops.halos import Halo, Ring, check_ring
+from jax_attn._core import checks
+from jax_attn._core.checks import UNBOUNDED, Arguments
+from jax_attn._dispatch.calls import STATIC, BackendName
+from jax_attn._dispatch.operands import AXES
+from jax_attn._kernels.local.operands import Axis, Frame
+from jax_attn._ops.attention import Attention, check_attention, run_local_attention
+from jax_attn._ops.margins import Margin, Ring, check_ring
 
 # A periodic axis is laid out three times over. Its queries are the middle copy, far from any edge.
 _COPIES = 3
@@ -42,7 +43,7 @@ def neighborhood_attention(
     dropout_rng: Array | None = None,
     return_lse: bool = False,
     axis_name: Hashable = None,
-    backend: Backend | None = None,
+    backend: BackendName | None = None,
 ) -> Any:
     """Attention to the nearest tokens of a sequence, an image or a video.
 
@@ -94,35 +95,12 @@ def neighborhood_attention(
     Returns:
         `[*batch, *tokens, heads, value_dim]` in `query`'s dtype, or `(out, lse)`.
 
-    Example:
+    Examples:
         >>> q = k = v = jnp.ones((8, 14, 14, 2, 32))  # [batch, height, width, heads, head_dim]
         >>> jax_attn.neighborhood_attention(q, k, v, kernel_size=(7, 7)).shape
         (8, 14, 14, 2, 32)
     """
-    selection.check_name(backend)
-    call = check_neighborhood(
-        query,
-        key,
-        value,
-        kernel_size,
-        axis_name,
-        stride=stride,
-        dilation=dilation,
-        is_causal=is_causal,
-        wrap=wrap,
-        sizes=sizes,
-        token_mask=token_mask,
-        relative_bias=relative_bias,
-        scale=scale,
-        softcap=softcap,
-        additional_keys=additional_keys,
-        additional_values=additional_values,
-        additional_mask=additional_mask,
-        dropout_rate=dropout_rate,
-        dropout_rng=dropout_rng,
-        return_lse=return_lse,
-    )
-    return _neighborhood_attention(call, backend)
+    return _neighborhood_attention(check_neighborhood(Arguments(**locals())))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,20 +127,20 @@ class NeighborhoodPattern:
             causal=self.is_causal[axis],
         )
 
-    def halo(self, axis: int, length: int, has_sizes: bool) -> Halo:
+    def margin(self, axis: int, length: int, has_sizes: bool) -> Margin:
         """How far the windows of any slice of `length` reach beyond it."""
         k, s, d = self.kernel_size[axis], self.stride[axis], self.dilation[axis]
         if self.wrap[axis]:
-            return Halo(k // 2 * d, (k - 1) // 2 * d)
+            return Margin(k // 2 * d, (k - 1) // 2 * d)
         furthest = (k - 1) * d
         if self.is_causal[axis]:
-            return Halo(furthest, 0)
+            return Margin(furthest, 0)
         # A slice may start or end among queries that share a window.
         slack = 0 if length % (s * d) == 0 else s - 1
         centred = (k // 2 - s // 2 + slack) * d, ((k - 1) // 2 - (s - 1) // 2 + slack) * d
         # At an edge the windows shift, and with `sizes` the far edge may be anywhere.
         before, after = (min(max(reach, k * d - length), furthest) for reach in centred)
-        return Halo(furthest if has_sizes else before, after)
+        return Margin(furthest if has_sizes else before, after)
 
 
 @jax.tree_util.register_dataclass
@@ -176,9 +154,14 @@ class Neighborhood:
     ring: Ring = dataclasses.field(metadata=STATIC)
 
 
-def check_pattern(
-    kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, wrap: Any
-) -> NeighborhoodPattern:
+def check_pattern(given: Any) -> NeighborhoodPattern:
+    """`given` is the operation's arguments, or a layer, whose attributes have the same names."""
+    kernel_size, stride, is_causal, wrap = (
+        given.kernel_size,
+        given.stride,
+        given.is_causal,
+        given.wrap,
+    )
     if not checks.is_sequence(kernel_size):
         raise TypeError(
             f"kernel_size must be a tuple with one size for each token axis, got {kernel_size!r}. "
@@ -190,7 +173,7 @@ def check_pattern(
     pattern = NeighborhoodPattern(
         tuple(checks.positive("kernel_size", size) for size in kernel_size),
         checks.one_or_each("stride", stride, axes, "token axis", checks.positive),
-        checks.one_or_each("dilation", dilation, axes, "token axis", checks.positive),
+        checks.one_or_each("dilation", given.dilation, axes, "token axis", checks.positive),
         checks.one_or_each("is_causal", is_causal, axes, "token axis", checks.flag),
         checks.one_or_each("wrap", wrap, axes, "token axis", checks.flag),
     )
@@ -237,59 +220,47 @@ def check_sizes(
     )
 
 
-def check_neighborhood(
-    query: Any,
-    key: Any,
-    value: Any,
-    kernel_size: Any,
-    axis_name: Any = None,
-    /,
-    *,
-    stride: Any = 1,
-    dilation: Any = 1,
-    is_causal: Any = False,
-    wrap: Any = False,
-    sizes: Any = None,
-    **common: Any,
-) -> Neighborhood:
-    pattern = check_pattern(kernel_size, stride, dilation, is_causal, wrap)
-    call = check_attention(query, key, value, len(pattern.kernel_size), **common)
+def check_neighborhood(given: Arguments) -> Neighborhood:
+    pattern = check_pattern(given)
+    call = check_attention(given, len(pattern.kernel_size))
     if call.queries != call.keys:
         raise ValueError(
             f"query and key must lie on the same grid, got query {call.query.shape} and key "
             f"{call.key.shape}. Pass keys from elsewhere as additional_keys."
         )
     if call.relative_bias is not None:
-        layout = "[heads, *(2 * kernel_size - 1)]"
-        checks.shaped("relative_bias", call.relative_bias, pattern.bias_shape(call.heads), layout)
-    ring = check_ring(axis_name, call.keys[0])
+        axes_text = "[heads, *(2 * kernel_size - 1)]"
+        checks.shaped(
+            "relative_bias", call.relative_bias, pattern.bias_shape(call.heads), axes_text
+        )
+    ring = check_ring(given.axis_name, call.keys[0])
     grid = whole_grid(call.keys, ring)
     _check_periods(pattern, grid)
-    return Neighborhood(call, check_sizes(sizes, call.batch, grid, pattern.wrap), pattern, ring)
+    return Neighborhood(
+        call, check_sizes(given.sizes, call.batch, grid, pattern.wrap), pattern, ring
+    )
 
 
-@functools.partial(jax.jit, static_argnames="backend")
-def _neighborhood_attention(call: Neighborhood, backend: str | None) -> Array | tuple[Array, Array]:
+@jax.jit
+def _neighborhood_attention(call: Neighborhood) -> Array | tuple[Array, Array]:
     attention, pattern = call.attention, call.pattern
     frames = []
     for axis, length in enumerate(attention.queries):
         ring = call.ring if axis == 0 else Ring()
         origin, whole = ring.origin(length), ring.size * length
-        halo = Halo()
+        margin = Margin()
         if pattern.wrap[axis] and length > 0:
-            halo = pattern.halo(axis, length, has_sizes=False)
+            margin = pattern.margin(axis, length, has_sizes=False)
             frames.append(
-                Frame(whole + origin, whole + origin - halo.before, _COPIES * whole, whole)
+                Frame(whole + origin, whole + origin - margin.before, _COPIES * whole, whole)
             )
         else:
             if ring.size > 1:
-                halo = pattern.halo(axis, length, call.sizes is not None).within(ring, length)
+                margin = pattern.margin(axis, length, call.sizes is not None).within(ring, length)
             extent = whole if call.sizes is None else call.sizes[..., axis]
-            frames.append(Frame(origin, origin - halo.before, extent))
-        attention = halo.attach_to_keys(attention, axis, ring)
+            frames.append(Frame(origin, origin - margin.before, extent))
+        attention = margin.attach_to_keys(attention, axis, ring)
 
     rules = [pattern.rule(axis) for axis in range(attention.token_axes)]
     dilations = [pattern.dilation] * attention.heads
-    return run_local_attention(
-        "neighborhood_attention", attention, rules, frames, dilations, backend
-    )
+    return run_local_attention("neighborhood_attention", attention, rules, frames, dilations)

@@ -1,7 +1,6 @@
 """The self-referential weight matrix."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -9,17 +8,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
-from jax_attn import _backends
-from jax_attn._backends import Backend, selection
-from jax_attn._backends.operands import (
-    RATES,
-    RecurrenceData,
-    RecurrenceInputs,
-    RecurrenceSpec,
-    sum_dtype,
-)
-from jax_attn._ops import checks
-from jax_attn._ops.attention import STATIC
+from jax_attn._core import checks
+from jax_attn._core.checks import Arguments
+from jax_attn._core.dtypes import sum_dtype
+from jax_attn._dispatch import selection
+from jax_attn._dispatch.calls import STATIC, BackendName
+from jax_attn._dispatch.differentiation import run_kernel
+from jax_attn._kernels import RECURRENCE
+from jax_attn._kernels.self_referential.operands import RATES, RecurrenceData, RecurrenceInputs
 
 
 def self_referential_attention(
@@ -30,7 +26,7 @@ def self_referential_attention(
     token_mask: Bool[ArrayLike, "*batch length"] | None = None,
     reset: Bool[ArrayLike, "*batch length"] | None = None,
     return_state: bool = False,
-    backend: Backend | None = None,
+    backend: BackendName | None = None,
 ) -> Any:
     """Runs a sequence through a weight matrix that rewrites itself at every step.
 
@@ -57,17 +53,13 @@ def self_referential_attention(
     Returns:
         `y`, `[*batch, length, heads, output_dim]` in `x`'s dtype, or `(y, state)`.
 
-    Example:
+    Examples:
         >>> x, weights = jnp.ones((10, 2, 8)), jnp.ones((2, 8, 3 * 8 + 4))
         >>> y, state = jax_attn.self_referential_attention(x, weights, return_state=True)
         >>> y.shape, state.shape
         ((10, 2, 8), (2, 8, 28))
     """
-    selection.check_name(backend)
-    call = check_self_referential(
-        x, weights, state=state, token_mask=token_mask, reset=reset, return_state=return_state
-    )
-    return _self_referential_attention(call, backend)
+    return _self_referential_attention(check_self_referential(Arguments(**locals())))
 
 
 @jax.tree_util.register_dataclass
@@ -82,18 +74,16 @@ class SelfReferential:
     reset: Array | None
     output_dim: int = dataclasses.field(metadata=STATIC)
     return_state: bool = dataclasses.field(metadata=STATIC)
+    backend: str | None = dataclasses.field(metadata=STATIC)
 
 
-def check_self_referential(
-    x: Any,
-    weights: Any,
-    *,
-    state: Any = None,
-    token_mask: Any = None,
-    reset: Any = None,
-    return_state: Any = False,
-) -> SelfReferential:
-    x, weights = checks.floats("x", x), checks.floats("weights", weights)
+def check_self_referential(given: Arguments) -> SelfReferential:
+    selection.check_name(given.backend)
+    x, weights, state = (
+        checks.floats("x", given.x),
+        checks.floats("weights", given.weights),
+        given.state,
+    )
     if x.ndim < 3 or 0 in x.shape[-2:]:
         raise ValueError(
             f"x must be [*batch, length, heads, dim] with heads and dim at least 1, got {x.shape}."
@@ -106,35 +96,29 @@ def check_self_referential(
             f"least 1, such as {(heads, dim, dim + fixed)} for x {x.shape}; got {weights.shape}."
         )
     if state is not None:
-        shape, layout = (*batch, *weights.shape), "[*batch, *weights.shape]"
-        state = checks.shaped("state", checks.floats("state", state), shape, layout)
+        shape, axes_text = (*batch, *weights.shape), "[*batch, *weights.shape]"
+        state = checks.shaped("state", checks.floats("state", state), shape, axes_text)
     steps = (*batch, length)
     return SelfReferential(
         x,
         weights,
         state,
-        checks.mask("token_mask", token_mask, steps, "[*batch, length]"),
-        checks.mask("reset", reset, steps, "[*batch, length]", "Pass `reset != 0`."),
+        checks.mask("token_mask", given.token_mask, steps, "[*batch, length]"),
+        checks.mask("reset", given.reset, steps, "[*batch, length]", "Pass `reset != 0`."),
         output_dim=weights.shape[2] - fixed,
-        return_state=checks.flag("return_state", return_state),
+        return_state=checks.flag("return_state", given.return_state),
+        backend=given.backend,
     )
 
 
-@functools.partial(jax.jit, static_argnames="backend")
-def _self_referential_attention(
-    call: SelfReferential, backend: str | None
-) -> Array | tuple[Array, Array]:
+@jax.jit
+def _self_referential_attention(call: SelfReferential) -> Array | tuple[Array, Array]:
     dtype = sum_dtype(call.x.dtype)
     inputs = RecurrenceInputs(
         call.x,
         jnp.expand_dims(call.weights.astype(dtype), range(call.x.ndim - 3)),
         None if call.state is None else call.state.astype(dtype),
     )
-    y, state = _backends.self_referential_attention(
-        inputs,
-        RecurrenceData(call.token_mask, call.reset),
-        RecurrenceSpec(call.output_dim),
-        "self_referential_attention",
-        backend,
-    )
+    data, name = RecurrenceData(call.token_mask, call.reset), "self_referential_attention"
+    y, state = run_kernel(RECURRENCE, inputs, data, call.output_dim, name, call.backend)
     return (y, state) if call.return_state else y

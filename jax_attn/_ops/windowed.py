@@ -1,7 +1,6 @@
 """Windowed attention, as in Longformer."""
 
 import dataclasses
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -11,12 +10,13 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jax_attn._backends import Backend, selection
-from jax_attn._backends.operands import UNBOUNDED, Axis, Frame
-from jax_attn._backends.preconditions import Preconditions
-from jax_attn._ops import checks
-from jax_attn._ops.attention import STATIC, Attention, check_attention, run_local_attention
-from jax_attn._ops.halos import Halo, Ring, check_ring
+from jax_attn._core import checks
+from jax_attn._core.checks import UNBOUNDED, Arguments
+from jax_attn._dispatch.calls import STATIC, BackendName
+from jax_attn._dispatch.preconditions import Preconditions
+from jax_attn._kernels.local.operands import Axis, Frame
+from jax_attn._ops.attention import Attention, check_attention, run_local_attention
+from jax_attn._ops.margins import Margin, Ring, check_ring
 
 OPERATION = "windowed_attention"
 
@@ -46,7 +46,7 @@ def windowed_attention(
     dropout_rng: Array | None = None,
     return_lse: bool = False,
     axis_name: Hashable = None,
-    backend: Backend | None = None,
+    backend: BackendName | None = None,
 ) -> Any:
     """Attention to a sliding window of a sequence, and to global tokens.
 
@@ -94,36 +94,14 @@ def windowed_attention(
     Returns:
         `[*batch, queries, heads, value_dim]` in `query`'s dtype, or `(out, lse)`.
 
-    Example:
+    Examples:
         >>> position = jnp.arange(5.0).reshape(5, 1, 1)  # [tokens, heads, head_dim]
         >>> flat = jnp.zeros_like(position)  # equal scores give the mean of what is seen
         >>> jax_attn.windowed_attention(flat, flat, position, window=1).ravel().round(1).tolist()
         [0.5, 1.0, 2.0, 3.0, 3.5]
     """
-    selection.check_name(backend)
-    call, rules = check_windowed(
-        query,
-        key,
-        value,
-        window,
-        dilation=dilation,
-        is_causal=is_causal,
-        segment_ids=segment_ids,
-        global_mask=global_mask,
-        global_qkv=global_qkv,
-        query_offset=query_offset,
-        token_mask=token_mask,
-        relative_bias=relative_bias,
-        scale=scale,
-        softcap=softcap,
-        additional_keys=additional_keys,
-        additional_values=additional_values,
-        additional_mask=additional_mask,
-        dropout_rate=dropout_rate,
-        dropout_rng=dropout_rng,
-        return_lse=return_lse,
-    )
-    results = _windowed_attention(call, _check_ring(axis_name, call), backend)
+    call, rules = check_windowed(Arguments(**locals()))
+    results = _windowed_attention(call)
     # A traced offset is what a decoding step has.
     return rules.guard(results, is_portable=backend == "xla", joins_graphs=True)
 
@@ -150,10 +128,10 @@ class WindowPattern:
         )
         return Axis(before, after, bias_center=before, causal=self.is_causal)
 
-    def halo(self) -> Halo:
+    def margin(self) -> Margin:
         """How far any head's window reaches from its query."""
         rule, step = self.rule(), max(self.dilations)
-        return Halo(rule.before * step, 0 if self.is_causal else rule.after * step)
+        return Margin(rule.before * step, 0 if self.is_causal else rule.after * step)
 
 
 @jax.tree_util.register_dataclass
@@ -167,6 +145,7 @@ class Windowed:
     global_qkv: tuple[Array, ...] | None
     query_offset: Array | None
     pattern: WindowPattern = dataclasses.field(metadata=STATIC)
+    ring: Ring = dataclasses.field(metadata=STATIC)
 
 
 def check_pattern(window: Any, dilation: Any, is_causal: Any, heads: int) -> WindowPattern:
@@ -222,81 +201,63 @@ def _check_query_offset(query_offset: Any, call: Attention, rules: Preconditions
     return checks.positions("query_offset", offset)
 
 
-def check_windowed(
-    query: Any,
-    key: Any,
-    value: Any,
-    window: Any,
-    *,
-    dilation: Any = 1,
-    is_causal: Any = False,
-    segment_ids: Any = None,
-    global_mask: Any = None,
-    global_qkv: Any = None,
-    query_offset: Any = None,
-    **common: Any,
-) -> tuple[Windowed, Preconditions]:
+def check_windowed(given: Arguments) -> tuple[Windowed, Preconditions]:
     """The caller guards its results with the second."""
-    call = check_attention(query, key, value, 1, **common)
+    call = check_attention(given, token_axes=1)
     if call.queries != call.keys and call.queries[0] > call.keys[0]:
         raise ValueError(
             f"there must not be more queries than keys, got query {call.query.shape} and key "
             f"{call.key.shape}. Pass keys from another sequence as additional_keys."
         )
-    pattern = check_pattern(window, dilation, is_causal, call.heads)
+    pattern = check_pattern(given.window, given.dilation, given.is_causal, call.heads)
     if call.relative_bias is not None:
-        layout = "[heads, left + right + 1]"
-        checks.shaped("relative_bias", call.relative_bias, pattern.bias_shape(), layout)
-    if global_qkv is not None and global_mask is None:
+        axes_text = "[heads, left + right + 1]"
+        checks.shaped("relative_bias", call.relative_bias, pattern.bias_shape(), axes_text)
+    if given.global_qkv is not None and given.global_mask is None:
         raise ValueError("global_qkv needs global_mask, to say which queries use it.")
-    tokens = (*call.batch, *call.keys)
+    tokens, offset = (*call.batch, *call.keys), given.query_offset
     remedy = "Pass `mask != 0` for 0/1 flags, or `mask == 2` for Longformer's 0/1/2."
     rules = Preconditions(len(call.batch))
     checked = Windowed(
         call,
-        _check_segment_ids(segment_ids, tokens),
-        checks.mask("global_mask", global_mask, tokens, "[*batch, keys]", remedy),
-        None if global_qkv is None else _check_global_qkv(global_qkv, call),
-        None if query_offset is None else _check_query_offset(query_offset, call, rules),
+        _check_segment_ids(given.segment_ids, tokens),
+        checks.mask("global_mask", given.global_mask, tokens, "[*batch, keys]", remedy),
+        None if given.global_qkv is None else _check_global_qkv(given.global_qkv, call),
+        None if offset is None else _check_query_offset(offset, call, rules),
         pattern,
+        Ring() if given.axis_name is None else _check_ring(given, call),
     )
     return checked, rules
 
 
-def _check_ring(axis_name: Any, call: Windowed) -> Ring:
-    attention = call.attention
-    if axis_name is not None and call.global_mask is not None:
+def _check_ring(given: Arguments, call: Attention) -> Ring:
+    if given.global_mask is not None:
         raise ValueError(
             "global_mask cannot be used with axis_name, since a global token needs every device's "
             "keys. Pass tokens that every query should see as additional_keys."
         )
-    if axis_name is not None and (
-        call.query_offset is not None or attention.queries != attention.keys
-    ):
+    if given.query_offset is not None or call.queries != call.keys:
         raise ValueError(
             "with axis_name, query and key must be the same slice of the sequence, with no "
-            f"query_offset; got query {attention.query.shape} and key {attention.key.shape}."
+            f"query_offset; got query {call.query.shape} and key {call.key.shape}."
         )
-    return check_ring(axis_name, attention.keys[0])
+    return check_ring(given.axis_name, call.keys[0])
 
 
-@functools.partial(jax.jit, static_argnames=("ring", "backend"))
-def _windowed_attention(
-    call: Windowed, ring: Ring, backend: str | None
-) -> Array | tuple[Array, Array]:
-    attention, pattern = call.attention, call.pattern
+@jax.jit
+def _windowed_attention(call: Windowed) -> Array | tuple[Array, Array]:
+    attention, pattern, ring = call.attention, call.pattern, call.ring
     (queries,), (keys,) = attention.queries, attention.keys
-    halo = Halo() if ring.size == 1 else pattern.halo().within(ring, keys)
+    margin = Margin() if ring.size == 1 else pattern.margin().within(ring, keys)
     origin = ring.origin(keys)
     offset = keys - queries if call.query_offset is None else call.query_offset
     return run_local_attention(
         OPERATION,
-        halo.attach_to_keys(attention, 0, ring),
+        margin.attach_to_keys(attention, 0, ring),
         [pattern.rule()],
-        [Frame(origin + offset, origin - halo.before, ring.size * keys)],
+        [Frame(origin + offset, origin - margin.before, ring.size * keys)],
         [[dilation] for dilation in pattern.dilations],
-        backend,
-        segment_ids=halo.attach(call.segment_ids, len(attention.batch), ring),
+        segment_ids=margin.attach(call.segment_ids, len(attention.batch), ring),
         global_mask=call.global_mask,
         global_qkv=call.global_qkv,
     )

@@ -12,11 +12,11 @@ from flax import nnx
 from flax.typing import Dtype, Initializer
 from jax import Array
 
-from jax_attn._backends import Backend
-from jax_attn._backends.operands import sum_dtype
+from jax_attn._core import checks
+from jax_attn._core.dtypes import sum_dtype
+from jax_attn._dispatch.calls import BackendName
 from jax_attn._layers.attention import DEFAULT_KERNEL_INIT
 from jax_attn._layers.inputs import check_rngs
-from jax_attn._ops import checks
 
 
 def _gelu(x: Array) -> Array:
@@ -74,7 +74,7 @@ class Parts:
 
     dtype: Dtype | None
     param_dtype: Dtype
-    backend: Backend | None
+    backend: BackendName | None
     rngs: nnx.Rngs
     kernel_init: Initializer = DEFAULT_KERNEL_INIT
     epsilon: float = TORCH_EPSILON

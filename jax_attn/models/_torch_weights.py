@@ -1,12 +1,19 @@
 """Loading a PyTorch module's state dict into its counterpart."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jax_attn._checkpoints import names, state_dicts, weights
 from jax_attn._layers.neighborhood import NeighborhoodAttention
-from jax_attn.models._srwm import SRWMBlock
+from jax_attn.models._checkpoints import state_dicts, weights
+from jax_attn.models._srwm.model import SRWMBlock
+from jax_attn.models._srwm.weights import block_slots
+
+
+def _natten_slots(layer: Any) -> Iterator[weights.Slot]:
+    yield from weights.fused_linear("qkv", [getattr(layer, name) for name in weights.QKV])
+    yield from weights.linear("proj", layer.out)
+    yield from weights.same("rpb", layer.relative_bias)
 
 
 def load_torch_weights(
@@ -21,9 +28,9 @@ def load_torch_weights(
             They may be as a training script saves them, with a wrapper's prefix such as `module.`.
     """
     if isinstance(module, NeighborhoodAttention):
-        slots = names.natten(module)
+        slots = _natten_slots(module)
     elif isinstance(module, SRWMBlock):
-        slots = names.srwm(module)
+        slots = block_slots(module)
     else:
         raise TypeError(
             f"module must be a NeighborhoodAttention or an SRWMBlock, got {type(module).__name__}. "

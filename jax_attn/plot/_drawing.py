@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_attn import _extras
-from jax_attn._ops import checks
+from jax_attn._core import checks, extras
 from jax_attn._ops.neighborhood import neighborhood_attention
 from jax_attn._ops.windowed import windowed_attention
 from jax_attn.plot._weights import check_queries, weights_of
@@ -30,7 +29,7 @@ _ADVANCE = 0.602  # a character's width, in ems
 def _axes(ax: "Axes | None", size: tuple[float, float]) -> "Axes":
     if ax is not None:
         return ax
-    _extras.require("plot", "matplotlib")
+    extras.require("plot", "matplotlib")
     from matplotlib import pyplot
 
     return pyplot.subplots(figsize=size, layout="constrained")[1]

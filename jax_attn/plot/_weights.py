@@ -13,11 +13,11 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jax_attn._core import checks
+from jax_attn._core.checks import Shape
 from jax_attn._layers.masked import data_of
 from jax_attn._layers.neighborhood import NeighborhoodAttention
 from jax_attn._layers.windowed import WindowedAttention
-from jax_attn._ops import checks
-from jax_attn._ops.checks import Shape
 
 Layer = WindowedAttention | NeighborhoodAttention
 

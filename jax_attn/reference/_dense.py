@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jax_attn import _dropout
-from jax_attn._backends.operands import Scoring, sum_dtype
+from jax_attn._core import dropout
+from jax_attn._core.dtypes import sum_dtype
+from jax_attn._kernels.local.operands import Scoring
 from jax_attn._ops.attention import Attention
 
 
@@ -74,14 +75,14 @@ def attend_example(
 
     real_keys = jnp.concatenate([example.token_mask, example.additional_mask])
     visible = with_additional(visible, True) & real_queries[:, None] & real_keys
-    dropout = jnp.ones(visible.shape, dtype)
+    factors = jnp.ones(visible.shape, dtype)
     if example.dropout_seeds is not None:
-        plane = jnp.full(extra, _dropout.ADDITIONAL_PLANE)
+        plane = jnp.full(extra, dropout.ADDITIONAL_PLANE)
         key_at = jnp.hstack([key_at, jnp.stack([plane, jnp.zeros_like(plane), jnp.arange(extra)])])
-        rows = _dropout.token_codes(example.dropout_seeds[:, 0], list(query_at)).T
-        columns = _dropout.token_codes(example.dropout_seeds[:, 1], list(key_at)).T
-        kept = _dropout.is_kept(rows[:, :, None], columns[:, None, :], scoring.dropout_rate)
-        dropout = kept.astype(dtype) / (1 - scoring.dropout_rate)
+        rows = dropout.token_codes(example.dropout_seeds[:, 0], list(query_at)).T
+        columns = dropout.token_codes(example.dropout_seeds[:, 1], list(key_at)).T
+        kept = dropout.is_kept(rows[:, :, None], columns[:, None, :], scoring.dropout_rate)
+        factors = kept.astype(dtype) / (1 - scoring.dropout_rate)
 
     vectors = [
         by_head(q, real_queries),
@@ -92,7 +93,7 @@ def attend_example(
     good_q, good_k, good_v = (jnp.isfinite(x).all(-1) for x in vectors)
     is_spoiled = (visible & ~(good_q[:, :, None] & (good_k & good_v)[:, None])).any(-1)
     vectors = [jnp.where(jnp.isfinite(x), x, 0) for x in vectors]
-    pairs = Pairs(visible, with_additional(jnp.asarray(bias, dtype), 0), dropout)
+    pairs = Pairs(visible, with_additional(jnp.asarray(bias, dtype), 0), factors)
     out, lse = attend(vectors[0], vectors[1], vectors[2], pairs, scoring)
     out, lse = jnp.where(is_spoiled[..., None], jnp.nan, out), jnp.where(is_spoiled, jnp.nan, lse)
     return jnp.where(real_queries[:, None, None], out.swapaxes(0, 1), 0), lse.T
@@ -111,8 +112,8 @@ def for_each_example(
             (call.value, call.keys),
         ]
     )
-    extra_keys = k[..., :0, :, :] if call.additional_keys is None else call.additional_keys
-    extra_values = v[..., :0, :, :] if call.additional_values is None else call.additional_values
+    extra_keys = k[..., :0, :, :] if call.additional.keys is None else call.additional.keys
+    extra_values = v[..., :0, :, :] if call.additional.values is None else call.additional.values
 
     def or_all(mask: Array | None, size: int) -> Array:
         return jnp.ones((*batch, size), bool) if mask is None else mask.reshape(*batch, size)
@@ -122,7 +123,7 @@ def for_each_example(
         or_all(call.token_mask, keys),
         extra_keys,
         extra_values,
-        or_all(call.additional_mask, extra_keys.shape[-3]),
+        or_all(call.additional.mask, extra_keys.shape[-3]),
         call.dropout_seeds(),
     )
     for _ in batch:

@@ -4,8 +4,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jax_attn._backends.operands import sum_dtype
-from jax_attn._ops.neighborhood import check_neighborhood
+from jax_attn._core.dtypes import sum_dtype
+from jax_attn._ops import neighborhood
+from jax_attn.reference._arguments import dense_arguments
 from jax_attn.reference._dense import Example, attend_example, for_each_example
 
 
@@ -26,7 +27,10 @@ def neighborhood_attention(
     query: Any, key: Any, value: Any, kernel_size: Any, **options: Any
 ) -> Any:
     """`jax_attn.neighborhood_attention` with a dense mask."""
-    call = check_neighborhood(query, key, value, kernel_size, **options)
+    given = dense_arguments(
+        neighborhood.neighborhood_attention, query, key, value, kernel_size, **options
+    )
+    call = neighborhood.check_neighborhood(given)
     attention, pattern = call.attention, call.pattern
     grid = attention.keys
     at = jnp.indices((1,) * (3 - len(grid)) + grid).reshape(3, math.prod(grid))

@@ -4,14 +4,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._backends.operands import sum_dtype
-from jax_attn._ops.windowed import check_windowed
+from jax_attn._core.dtypes import sum_dtype
+from jax_attn._ops import windowed
+from jax_attn.reference._arguments import dense_arguments
 from jax_attn.reference._dense import Example, attend_example, for_each_example
 
 
 def windowed_attention(query: Any, key: Any, value: Any, window: Any, **options: Any) -> Any:
     """`jax_attn.windowed_attention` with a dense mask."""
-    call, rules = check_windowed(query, key, value, window, **options)
+    given = dense_arguments(windowed.windowed_attention, query, key, value, window, **options)
+    call, rules = windowed.check_windowed(given)
     attention, pattern = call.attention, call.pattern
     (queries,), (keys,) = attention.queries, attention.keys
     # No two tokens are further apart than this.

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import jax_attn
-from tests import emulator
 from tests.support import cases
 from tests.support.layers import assert_close
+from tools import emulator
 
 CASES = {
     "windowed": cases.windowed(

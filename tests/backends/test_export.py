@@ -13,7 +13,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jax_attn
-from jax_attn._backends import extension
+from jax_attn._dispatch import selection
 from tests.support.errors import assert_raises_when_run
 from tests.support.layers import assert_close, normal, randomize
 from tests.support.meshes import collectives, make_mesh, place
@@ -79,7 +79,7 @@ def test_a_sharded_export_gathers_nothing():
 
 def test_the_version_is_one():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    modules = extension.cpu(), extension.cuda()
+    modules = selection.CPU.module, selection.CUDA.module
     assert {project["version"], *(each.version for each in modules)} == {jax_attn.__version__}
 
 
@@ -87,7 +87,7 @@ def test_the_version_is_one():
 def test_another_versions_program_says_so(layer):
     x = normal(2, 7, 8)
     jax.clear_caches()
-    with mock.patch.object(extension.cpu(), "version", "0.1.9"):
+    with mock.patch.object(selection.CPU.module, "version", "0.1.9"):
         exported = export(jax.jit(layers("cpu")[layer].__call__), x)
     jax.clear_caches()
     message = f"exported with jax_attn 0.1.9, and {jax_attn.__version__} is installed"

@@ -4,9 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from jax_attn import _backends
-from jax_attn._backends.operands import Axis, LocalData, LocalInputs, LocalSpec, Scoring
-from jax_attn._dropout import head_seeds
+from jax_attn._core.dropout import head_seeds
+from jax_attn._dispatch.differentiation import run_kernel
+from jax_attn._kernels import LOCAL
+from jax_attn._kernels.local.operands import Axis, LocalData, LocalInputs, LocalSpec, Scoring
 from tests.support import accuracy, cases
 
 GRID, KERNEL, STRIDE, DILATION = (13, 9, 11), (3, 4, 3), (2, 1, 1), (2, 1, 1)
@@ -35,15 +36,13 @@ def test_part_of_a_grid(queries, keys, exact_backend):
         return x[tuple(slice(begin + MARGIN, end + MARGIN) for begin, end in box)]
 
     q, k, v, bias = WHOLE.inputs.values()
-    inputs = LocalInputs(cut(q, queries), cut(k, keys), cut(v, keys), *[None] * 5, bias)
+    inputs = LocalInputs(cut(q, queries), cut(k, keys), cut(v, keys), bias=bias)
     frames = np.array(
         [[a[0], b[0], n, 0] for a, b, n in zip(queries, keys, GRID, strict=True)], "i4"
     )
     seeds = head_seeds(WHOLE.data["dropout_rng"], (), heads=2)
-    data = LocalData(frames, *[None] * 4, seeds, None)
-    run = jax.jit(
-        lambda *operands: _backends.local_attention(*operands, SPEC, "part", exact_backend)
-    )
+    data = LocalData(frames, dropout_seeds=seeds)
+    run = jax.jit(lambda *operands: run_kernel(LOCAL, *operands, SPEC, "part", exact_backend))
 
     want = np.nan_to_num(cut(accuracy.exact(WHOLE)["output"], queries))
     np.testing.assert_allclose(run(inputs, data)[0], want, atol=1e-5)

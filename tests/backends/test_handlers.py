@@ -11,7 +11,8 @@ from tests.support import cases
 from tests.support.backends import NATIVE
 
 ABSENT = np.zeros(0, np.float32)
-UNGROUPED = np.zeros(0, np.int32)
+BUFFERS = {"grid_axes": 3, "has_groups": False}
+UNGROUPED = NATIVE.BufferRule(**BUFFERS).attributes()
 AXIS = {
     "before": 1,
     "after": 1,
@@ -37,20 +38,20 @@ OPERANDS = {
     "frames": FRAMES,
     **dict.fromkeys(["token_mask", "segment_ids", "global_mask", "additional_mask"], ABSENT),
     "dropout_seeds": ABSENT,
-    "dilation": ones(2, 3, 3, dtype=np.int32),
+    "dilations": ones(2, 3, 3, dtype=np.int32),
     "segment_bounds": ABSENT,
 }
 RESULTS = (X, X[..., :2], ABSENT)
 VERSION = jax_attn.__version__
 
 
-def local_forward(axis=None, score=None, results=RESULTS, head_axes=UNGROUPED, **changes):
+def local_forward(axis=None, score=None, results=RESULTS, buffers=None, **changes):
     rule = NATIVE.AxisRule(**AXIS | (axis or {})).attributes()
     outputs = jax.ffi.ffi_call("jax_attn_local_forward", results)(
         *(x for x in (OPERANDS | changes).values() if x is not None),
         **dict.fromkeys(["axis0", "axis1", "axis2"], rule),
         score=NATIVE.ScoreRule(**SCORE | (score or {})).attributes(),
-        head_axes=np.asarray(head_axes, np.int32),
+        buffers=NATIVE.BufferRule(**BUFFERS | (buffers or {})).attributes(),
         version=VERSION,
     )
     return jax.block_until_ready(outputs)
@@ -59,7 +60,7 @@ def local_forward(axis=None, score=None, results=RESULTS, head_axes=UNGROUPED, *
 def test_a_call_as_the_first_version_made_it():
     call = jax.ffi.ffi_call("jax_attn_local_forward", (X, X[..., 0]))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"with jax_attn 0\.1\.0"):
-        jax.block_until_ready(call(*list(OPERANDS.values())[:16], head_axes=UNGROUPED))
+        jax.block_until_ready(call(*list(OPERANDS.values())[:16], head_axes=np.zeros(0, np.int32)))
 
 
 def test_descriptors_are_typed():
@@ -74,28 +75,34 @@ def test_descriptors_are_typed():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"dilation": None}, "expected 17 operands and 3 results, got 16 and 3"),
+        ({"dilations": None}, "expected 17 operands and 3 results, got 16 and 3"),
         ({"query": ones(7, 3, 5)}, "at least 5 axes"),
         ({"query": X.astype(np.int32)}, "be float32, bfloat16 or float16, got int32"),
         ({"key": X[:1]}, r"key must be float32\[2, 1, 1, 7, 3, 5\], got float32\[1, 1,"),
         ({"key": X.astype(np.float16)}, "key must be float32.*got float16"),
-        ({"value": X[..., :2, :]}, "multiple of kv_heads"),
+        ({"value": X[..., :2, :]}, r"value must be float32\[2, 1, 1, 7, 3, 5\]"),
+        (dict.fromkeys(["key", "value"], X[..., :2, :]), "multiple of kv_heads"),
         ({"global_query": X}, "must come together"),
-        ({"additional_values": ones(2, 4, 3, 5)}, "additional_values must be empty"),
+        ({"additional_values": ones(2, 4, 3, 5)}, "must come together"),
+        ({"additional_mask": ones(2, 4, dtype=bool)}, "must come together"),
+        ({"global_query": X, "global_key": X}, "must come together"),
+        ({"results": (*RESULTS[:2], X)}, "float32 has no remainder"),
         ({"bias": ones(2, 3)}, "bias must have 5 axes"),
         ({"token_mask": ones(2, 1, 1, 6, dtype=bool)}, "token_mask must be bool"),
-        ({"segment_bounds": ones(2, 7, 2, dtype=np.int32)}, "segment_bounds must hold their keys"),
+        (
+            {"segment_bounds": ones(2, 1, 1, 7, 2, dtype=np.int32)},
+            "segment_bounds must hold their keys",
+        ),
         ({"results": (X[:1], *RESULTS[1:])}, "out must be"),
         ({"axis": {"before": -1}}, "must not be negative"),
         ({"axis": {"stride": 0, "shifts": True}}, "stride must be"),
         ({"axis": {"before": 0, "stride": 2, "shifts": True}}, "stride must be"),
         ({"axis": {"dilation": 0}}, "dilation must be positive"),
         ({"score": {"softcap": -1.0}}, "softcap must be"),
-        ({"head_axes": [-2]}, "an entry for each buffer"),
-        ({"head_axes": [-2] * 20, "query": X[0]}, "must have a group of heads"),
-        ({"head_axes": [-2] * 20}, "must have a group of heads"),
-        ({"head_axes": [-6] * 20}, "heads must follow its batch axes"),
-        ({"head_axes": [1] * 20}, "heads must follow its batch axes"),
+        ({"buffers": {"grid_axes": 0}}, "a grid must have 1 to 3 axes"),
+        ({"buffers": {"grid_axes": 4}}, "a grid must have 1 to 3 axes"),
+        ({"buffers": {"grid_axes": 2}}, "frames must have 4 axes"),
+        ({"buffers": {"has_groups": True}, "query": X[0]}, "at least 6 axes"),
     ],
 )
 def test_local_attention_refuses(changes, message):
@@ -113,9 +120,9 @@ def test_no_frame_dilation_or_segment_bound_leaves_the_buffers():
         out, *_ = local_forward(
             {"shifts": attempt % 2 == 0, "before": 2**31 - 1, "after": 2**31 - 1},
             frames=frames,
-            dilation=rng.choice(extremes, (2, 3, 3)),
+            dilations=rng.choice(extremes, (2, 3, 3)),
             global_mask=rng.random((2, 1, 1, 7)) < 0.2,
-            segment_bounds=np.int32([[[0, 3]] * 3 + [[3, 2**31 - 1]] * 4] * 2)
+            segment_bounds=np.int32([[[[[0, 3]] * 3 + [[3, 2**31 - 1]] * 4]]] * 2)
             if attempt % 3
             else ABSENT,
             bias=np.zeros((2, 3, 1, 1, 3), np.float32),
@@ -127,10 +134,12 @@ def test_no_frame_dilation_or_segment_bound_leaves_the_buffers():
 def test_the_recurrence_refuses_a_matrix_of_another_width():
     x, weights = ones(7, 3, 5), ones(3, 5, 19)
     call = jax.ffi.ffi_call("jax_attn_self_referential_forward", (x, weights, ABSENT))
-    rule = NATIVE.RecurrenceRule(output_dim=6, traced=False).attributes()
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"weights must be.*5, 20\]"):
+    rule = NATIVE.RecurrenceRule(output_dim=6).attributes()
+    with pytest.raises(
+        (jax.errors.JaxRuntimeError, ValueError), match=r"weights must have.*columns"
+    ):
         jax.block_until_ready(
-            call(x, weights, *[ABSENT] * 3, rule=rule, head_axes=UNGROUPED, version=VERSION)
+            call(x, weights, *[ABSENT] * 3, rule=rule, buffers=UNGROUPED, version=VERSION)
         )
 
 
@@ -165,7 +174,7 @@ def faulty_descriptors(attributes):
         if isinstance(descriptor, dict):
             (first, _), *others = descriptor.items()
             yield attributes | {name: dict(others)}
-            yield attributes | {name: {first: np.int8(1), **dict(others)}}
+            yield attributes | {name: {first: np.int8(9), **dict(others)}}
 
 
 @pytest.mark.parametrize(

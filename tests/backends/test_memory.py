@@ -22,11 +22,13 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory(call, backend_name):
+def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory(call):
+    """XLA cannot see the CPU kernels' scratch. A slow test measures their process instead."""
+
     def temporaries(tokens):
         x = jax.ShapeDtypeStruct((tokens, 2, 32), jnp.float32)
         mask = jax.ShapeDtypeStruct((tokens,), bool)
-        step = jax.grad(lambda x, mask: jnp.sum(call(x, mask, backend=backend_name) ** 2))
+        step = jax.grad(lambda x, mask: jnp.sum(call(x, mask, backend="xla") ** 2))
         return jax.jit(step).lower(x, mask).compile().memory_analysis().temp_size_in_bytes
 
     assert 0 < temporaries(81920) <= 11 * temporaries(8192)

@@ -2,7 +2,6 @@
 
 import functools
 import re
-from unittest import mock
 
 import jax
 import numpy as np
@@ -10,11 +9,11 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_attn
-from jax_attn._backends import extension
-from jax_attn._backends.preconditions import Preconditions
-from tests import emulator
+from jax_attn._dispatch import selection
+from jax_attn._dispatch.preconditions import Preconditions
 from tests.support.errors import assert_raises_when_run
 from tests.support.meshes import collectives, make_mesh, place
+from tools import emulator
 
 X = np.arange(1, 13, dtype=np.float32).reshape(4, 3)
 COUNTS = np.array([1, 2, 3, 4], np.int32)
@@ -62,8 +61,7 @@ def test_all_rules_share_one_check():
 
 
 def test_without_the_cpu_kernels():
-    missing = extension.Loaded(None, "absent", "cpu")
-    with mock.patch.object(extension, "load_cpu", return_value=missing):
+    with selection.using(selection.XLA):
         function = jax.jit(functools.partial(doubled))
         np.testing.assert_array_equal(function(X, COUNTS), 2 * X)
         assert_raises_when_run("got -0.25", function, *NEGATIVE)

@@ -1,10 +1,10 @@
 """Which back end runs, and what is said when one cannot."""
 
-import functools
+import contextlib
+import dataclasses
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jaxlib.version
@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 
 import jax_attn
-from jax_attn._backends import extension, fingerprint, installation, selection
-from tests import emulator
+from jax_attn._dispatch import selection
+from jax_attn._dispatch.backends import Native
+from jax_attn._native import fingerprint
 from tests.support import accuracy, cases
+from tools import emulator
 
 X = np.ones((1, 8, 1, 4), np.float32)
 
@@ -25,13 +27,15 @@ def attend(backend):
 
 @pytest.fixture
 def fresh(monkeypatch):
-    """As in a new process: nothing loaded, warned of or compiled."""
-    for name in ("load_cpu", "load_cuda"):
-        monkeypatch.setattr(extension, name, functools.cache(getattr(extension, name).__wrapped__))
+    """As in a new process: nothing warned of or compiled."""
     monkeypatch.setattr(selection, "_warned", set())
     jax.clear_caches()
     yield monkeypatch
     jax.clear_caches()
+
+
+def reloaded():
+    return selection.using(Native.installed("cpu"), Native.installed("cuda"), selection.XLA)
 
 
 FALLBACK_CASES = [
@@ -42,19 +46,25 @@ FALLBACK_CASES = [
 
 def test_without_the_extension_none_warns_once_and_is_still_right(fresh):
     fresh.setitem(sys.modules, "jax_attn._cpu", None)
-    with pytest.warns(RuntimeWarning, match="'xla' back end.*source folder.*pip install") as caught:
+    with (
+        reloaded(),
+        pytest.warns(RuntimeWarning, match="'xla' back end.*source folder.*pip install") as caught,
+    ):
         results = [accuracy.run(case, None) for case in FALLBACK_CASES]
     assert len(caught) == 1
     for case, result in zip(FALLBACK_CASES, results, strict=True):
         accuracy.assert_follows_rule(case, result)
-    with pytest.raises(ValueError, match=r"backend='cpu' cannot run.*CPU kernels are not in"):
+    with (
+        reloaded(),
+        pytest.raises(ValueError, match=r"backend='cpu' cannot run.*CPU kernels are not in"),
+    ):
         attend("cpu")(X)
 
 
 def test_handlers_are_not_registered_with_an_older_jaxlib(fresh):
     fresh.setattr(jaxlib.version, "__version__", "0.9.12")
     fresh.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: pytest.fail("registered"))
-    with pytest.raises(ValueError, match=r"0\.9\.12 is installed; upgrade jaxlib"):
+    with reloaded(), pytest.raises(ValueError, match=r"0\.9\.12 is installed; upgrade jaxlib"):
         attend("cpu")(X)
 
 
@@ -62,23 +72,12 @@ def test_a_module_built_from_other_sources_is_not_registered(fresh, tmp_path):
     for folder in ("common", "cpu"):
         shutil.copytree(fingerprint.ROOT / folder, tmp_path / folder)
     fresh.setattr(fingerprint, "ROOT", tmp_path)
-    assert extension.load_cpu.__wrapped__().failure is None
+    assert Native.installed("cpu").failure is None
     with (tmp_path / "cpu" / "local" / "forward.h").open("a") as source:
         source.write("\n")
     fresh.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: pytest.fail("registered"))
-    with pytest.raises(ValueError, match=r"are stale.*pip install -e"):
+    with reloaded(), pytest.raises(ValueError, match=r"are stale.*pip install -e"):
         attend("cpu")(X)
-
-
-def test_a_module_is_compared_with_the_installers_record(tmp_path):
-    real = Path(extension.cpu().__file__)
-    (record,) = real.parents[1].glob("jax_attn-*.dist-info")
-    module = shutil.copytree(real.parent, tmp_path / "jax_attn") / real.name
-    shutil.copytree(record, tmp_path / record.name)
-    assert not installation.differs_from_record(module)
-    assert installation.differs_from_record(shutil.copy(module, module.with_name("_cpu.so")))
-    module.write_bytes(real.read_bytes()[:-1])
-    assert installation.differs_from_record(module)
 
 
 def test_importing_starts_no_back_end():
@@ -92,13 +91,6 @@ def test_importing_starts_no_back_end():
     assert done.stdout.count("CpuDevice") == 3
 
 
-def test_a_flax_that_needs_another_jax_is_named(tmp_path):
-    (tmp_path / "flax.py").write_text("from jax import what_jax_has_removed")
-    script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import jax_attn"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert f"does not import on jax {jax.__version__}" in done.stderr
-
-
 def lower(backend, platform, x=X):
     program = jax.jit(jax.grad(lambda x: attend(backend)(x).sum()))
     return program.trace(x).lower(lowering_platforms=(platform,)).as_text()
@@ -109,12 +101,11 @@ def test_a_tpu_gets_plain_xla_with_no_warning():
     assert "@jax_attn" not in lower(None, "tpu")
 
 
-@pytest.fixture
-def gpu_host(fresh):
-    """As on a machine whose GPU is the emulator's chip."""
-    loaded = emulator.load()._replace(platform="cuda")
-    fresh.setattr(emulator, "load", lambda: loaded)
-    with emulator.chip():
+@contextlib.contextmanager
+def gpu_host(*chip, **settings):
+    """As on a machine whose GPU is such a chip."""
+    cuda = dataclasses.replace(emulator.backend(), platform="cuda")
+    with emulator.chip(*chip, **settings), selection.using(selection.CPU, cuda, selection.XLA):
         yield
 
 
@@ -129,32 +120,34 @@ def assert_falls_back(reason, x=X):
 
 def test_without_the_cuda_extension(fresh):
     fresh.setitem(sys.modules, "jax_attn._cuda", None)
-    assert_falls_back("not installed; reinstall jax_attn with JAX_ATTN_CUDA=on")
+    with reloaded():
+        assert_falls_back("not installed; reinstall jax_attn with JAX_ATTN_CUDA=on")
 
 
-@pytest.mark.usefixtures("gpu_host")
+@pytest.mark.usefixtures("fresh")
 def test_on_a_gpu_that_the_build_does_not_cover():
-    with emulator.chip(86, code_architecture=0):
+    with gpu_host(86, code_architecture=0):
         assert_falls_back("built for the emulator.*this sm_86 GPU.*JAX_ATTN_CUDA_ARCHS=86")
 
 
-@pytest.mark.usefixtures("gpu_host")
+@pytest.mark.usefixtures("fresh")
 def test_on_a_gpu_that_no_build_covers():
-    with emulator.chip(70, code_architecture=0):
+    with gpu_host(70, code_architecture=0):
         assert_falls_back("this sm_70 GPU; they need sm_75 or newer")
 
 
-@pytest.mark.usefixtures("gpu_host")
+@pytest.mark.usefixtures("fresh")
 @pytest.mark.parametrize("architecture", [75, 90])
 def test_code_for_sm_75_declines_all_but_float16(architecture):
-    with emulator.chip(architecture, code_architecture=75):
+    with gpu_host(architecture, code_architecture=75):
         assert_falls_back("take float16 alone")
         assert "@jax_attn_cuda_local_backward" in lower(None, "cuda", X.astype(np.float16))
 
 
-@pytest.mark.usefixtures("gpu_host")
+@pytest.mark.usefixtures("fresh")
 def test_past_the_cuda_kernels_widest_head():
-    assert_falls_back("head_dim up to 256", np.ones((1, 8, 1, 257), np.float32))
+    with gpu_host():
+        assert_falls_back("head_dim up to 256", np.ones((1, 8, 1, 257), np.float32))
 
 
 def test_cuda_is_refused_on_another_platform():
@@ -166,13 +159,14 @@ def test_cuda_is_refused_on_another_platform():
         lower("cuda", "cpu")
 
 
-@pytest.mark.usefixtures("gpu_host")
+@pytest.mark.usefixtures("fresh")
 def test_the_cuda_kernels_take_a_symbolic_batch_and_no_symbolic_length():
     checks = [jax.export.DisabledSafetyCheck.custom_call("jax_attn_cuda_local_forward")]
 
     def export(shape):
         x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float32)
-        return jax.export.export(attend("cuda"), platforms=["cuda"], disabled_checks=checks)(x)
+        with gpu_host():
+            return jax.export.export(attend("cuda"), platforms=["cuda"], disabled_checks=checks)(x)
 
     assert "@jax_attn_cuda_local_forward" in export("b, 8, 1, 4").mlir_module()
     with pytest.raises(ValueError, match="symbolic"):

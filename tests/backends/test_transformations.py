@@ -11,9 +11,9 @@ import pytest
 from jax.ad_checkpoint import print_saved_residuals
 
 import jax_attn
-from tests import emulator
 from tests.support import accuracy, cases
 from tests.support.compiling import optimising_jit
+from tools import emulator
 
 CASES = {
     "windowed": cases.windowed(19, 3, batch=(3,), bias=True, global_mask=0.2, token_mask=0.8),

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from jax_attn._backends import extension
 from jax_attn._cli import main
 from jax_attn._cli.bench import timing
+from jax_attn._dispatch import selection
+from jax_attn._dispatch.backends import Native
 
 SMALL = "--heads 2 --head-dim 4 --rounds 2"
 
@@ -56,9 +57,9 @@ def test_the_table_has_each_back_end_that_runs(bench):
     assert rows == [[b, mode] for b in ("cpu", "xla") for mode in ("forward", "training")]
 
 
-def test_a_kernel_that_is_missing_is_explained(bench, monkeypatch):
-    monkeypatch.setattr(extension, "load_cpu", lambda: extension.Loaded(None, "it is lost", "cpu"))
-    report = json.loads(bench("self-referential --tokens 3 --json")[1])
+def test_a_kernel_that_is_missing_is_explained(bench):
+    with selection.using(Native("cpu", "cpu", None, "it is lost"), selection.XLA):
+        report = json.loads(bench("self-referential --tokens 3 --json")[1])
     assert {row["backend"] for row in report["results"]} == {"xla"}
     assert "it is lost" in report["skipped"]["cpu"]
 

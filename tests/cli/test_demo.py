@@ -9,8 +9,7 @@ from PIL import Image
 
 from jax_attn._cli import main
 from jax_attn._cli.demo import batches, files
-from tests import emulator
-from tests.cuda import toolkit
+from tools import emulator, toolkit
 
 
 def results(output):

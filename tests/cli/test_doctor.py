@@ -7,10 +7,11 @@ import jax
 import pytest
 
 import jax_attn
-from jax_attn._backends import extension
 from jax_attn._cli import doctor, main
-from tests import emulator
+from jax_attn._dispatch import selection
+from jax_attn._dispatch.backends import Native
 from tests.support.backends import HOST, NATIVE
+from tools import emulator
 
 
 @pytest.fixture
@@ -44,10 +45,10 @@ def test_a_wrong_kernel(capsys, monkeypatch, factor):
 
 
 @pytest.mark.usefixtures("one_probe")
-def test_kernels_that_did_not_load(capsys, monkeypatch):
-    failed = extension.Loaded(None, "the CPU kernels are stale; reinstall", "cpu")
-    monkeypatch.setattr(extension, "load_cpu", lambda: failed)
-    assert main(["doctor"]) == 1
+def test_kernels_that_did_not_load(capsys):
+    failed = Native("cpu", "cpu", None, "the CPU kernels are stale; reinstall")
+    with selection.using(failed, selection.XLA):
+        assert main(["doctor"]) == 1
     out, err = capsys.readouterr()
     assert "windowed_attention gets 'xla'" in out
     assert err.count(failed.failure) == 1
@@ -64,8 +65,8 @@ def test_kernels_that_did_not_load(capsys, monkeypatch):
 def test_on_a_cuda_device(capsys, monkeypatch, chip, lines, problem):
     first = doctor.probes()[:1]
     monkeypatch.setattr(doctor, "probes", lambda: first)
-    with emulator.chip(*chip):
-        problems = list(doctor._check_device(HOST, "cuda"))
+    with emulator.chip(*chip), selection.using(emulator.backend(), selection.XLA):
+        problems = list(doctor._check_device(HOST))
     assert [problem in each for each in problems] == ([True] if problem else [])
     out = capsys.readouterr().out
     assert all(re.search(line, out) for line in lines), out

@@ -17,7 +17,7 @@ from pathlib import Path
 import jax
 from jax.experimental import topologies
 
-from tests.cuda import toolkit
+from tools import toolkit
 
 PLUGIN = Path(sys.prefix, "h100-compiler")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cuda import toolkit
+from tools import toolkit
 
 OTHER_CHIPS = [75, *(pytest.param(chip, marks=pytest.mark.slow) for chip in (80, 120))]
 
@@ -42,8 +42,7 @@ def test_the_recurrence_compiles_for_other_chips(architecture, tmp_path):
     toolkit.compile_cubin(source, architecture, tmp_path / "cubin")
     kernels = toolkit.resources(tmp_path / "cubin")
     assert len(kernels) == 4
-    # On sm_120 that kernel's matrix overflows shared memory, beside which its spill is nothing.
-    assert {*spilling(kernels)} <= ({"recurrence_backward 3"} if architecture == 120 else set())
+    assert spilling(kernels) == {}
 
 
 def test_a_spill_would_show(tmp_path):

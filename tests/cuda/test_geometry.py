@@ -1,7 +1,7 @@
 import itertools
 import random
 
-from tests import emulator
+from tools import emulator
 
 
 def test_a_windows_queries_are_the_inverse_of_its_keys():

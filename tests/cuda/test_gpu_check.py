@@ -7,9 +7,10 @@ import sys
 
 import pytest
 
-from tests.cuda import gpu_check, stages
-from tests.cuda.gpu_check import Phase
-from tests.cuda.stages import Stage
+from tools.gpu_check import run as gpu_check
+from tools.gpu_check import stages
+from tools.gpu_check.run import Phase
+from tools.gpu_check.stages import Stage
 
 HANGS = "import time; print('so far', flush=True); time.sleep(600)"
 
@@ -74,7 +75,8 @@ def test_a_stage_that_hangs_leaves_time_for_the_next(check, monkeypatch, handler
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_output_streams_and_outlives_the_run(tmp_path, number):
     script = """
-from tests.cuda import gpu_check, stages
+from tools.gpu_check import run as gpu_check
+from tools.gpu_check import stages
 slow = stages.Stage([["sh", "-c", "echo $$; echo so far; exec sleep 60"]])
 gpu_check.phases = lambda _: [gpu_check.Phase(1, {"slow": slow})]
 gpu_check.main()"""

@@ -4,8 +4,6 @@ import jax
 import numpy as np
 import pytest
 
-from jax_attn._backends import extension
-from tests import emulator
 from tests.backends.test_handlers import (
     ABSENT,
     AXIS,
@@ -16,6 +14,7 @@ from tests.backends.test_handlers import (
     VERSION,
     ones,
 )
+from tools import emulator
 
 X = ones(2, 1, 1, 7, 3, 8, dtype=np.float16)
 
@@ -23,14 +22,14 @@ X = ones(2, 1, 1, 7, 3, 8, dtype=np.float16)
 def train(x=X, axis=None, words=4096, **changes):
     """Gives the output and the values' gradient."""
     with emulator.chip():
-        module = extension.cuda()
+        module = emulator.backend().module
         one = module.AxisRule(**AXIS | {"before": 0, "after": 0, "bias_center": 0}).attributes()
         descriptors = {
             **dict.fromkeys(["axis0", "axis1"], one),
             "axis2": module.AxisRule(**AXIS | (axis or {})).attributes(),
             "score": module.ScoreRule(**SCORE).attributes(),
             "launch": module.LaunchRule(exact_float32=False, trains=True).attributes(),
-            "head_axes": UNGROUPED,
+            "buffers": UNGROUPED,
             "version": VERSION,
         }
         operands = [*(OPERANDS | dict.fromkeys(["query", "key", "value"], x) | changes).values()]
@@ -64,10 +63,10 @@ def test_the_recurrence_refuses_a_small_workspace():
     results = (ones(9, dtype=np.uint32), x, weights, ABSENT)
     call = jax.ffi.ffi_call("jax_attn_cuda_self_referential_forward", results)
     with emulator.chip():
-        rule = extension.cuda().RecurrenceRule(output_dim=128, traced=False).attributes()
+        rule = emulator.backend().module.RecurrenceRule(output_dim=128).attributes()
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="is too small"):
             jax.block_until_ready(
-                call(x, weights, *[ABSENT] * 3, rule=rule, head_axes=UNGROUPED, version=VERSION)
+                call(x, weights, *[ABSENT] * 3, rule=rule, buffers=UNGROUPED, version=VERSION)
             )
 
 
@@ -89,7 +88,7 @@ def test_no_frame_or_dilation_leaves_the_buffers():
                 "dilation": [1, 1, 3, 2**31 - 1][attempt // 2 % 4],
             },
             frames=frames,
-            dilation=rng.choice(extremes, (2, 3, 3)) if attempt % 7 < 4 else ABSENT,
+            dilations=rng.choice(extremes, (2, 3, 3)) if attempt % 7 < 4 else ABSENT,
             global_mask=rng.random((2, 1, 1, 7)) < 0.2 if attempt % 3 else ABSENT,
         )
         seen |= set(np.round(out, 2).ravel().tolist())
@@ -104,6 +103,6 @@ def test_no_segment_bound_leaves_the_buffers():
     for _ in range(12):
         out, _ = train(
             segment_ids=ones(2, 1, 1, 7, dtype=np.int32),
-            segment_bounds=rng.choice(extremes, (2, 7, 2)),
+            segment_bounds=rng.choice(extremes, (2, 1, 1, 7, 2)),
         )
         assert set(np.round(out, 2).ravel().tolist()) <= {0, 1}

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import jax_attn
-from tests import emulator
-from tests.cuda import toolkit
 from tests.support import accuracy, cases
 from tests.support.backends import ON_GPU, on_cuda
+from tools import emulator, toolkit
 
 ONE = {"batch": (1,), "heads": 1}
 ARITHMETICS = {

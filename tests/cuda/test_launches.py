@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jax_attn
-from tests import emulator
 from tests.support import accuracy, cases
+from tools import emulator
 
 XLA_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 

@@ -7,9 +7,9 @@ import pytest
 from flax import nnx
 
 import jax_attn
-from tests import emulator
 from tests.support.backends import ON_GPU, on_cuda
 from tests.support.layers import assert_close, normal, randomize, rotary
+from tools import emulator
 
 X = normal(3, 40, 32)
 

@@ -6,10 +6,9 @@ import re
 
 import pytest
 
-from tests import emulator
-from tests.cuda import toolkit
 from tests.cuda.test_schedule import launches_of
 from tests.support import cases
+from tools import emulator, toolkit
 
 
 @pytest.fixture(scope="module")

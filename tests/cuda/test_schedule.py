@@ -5,10 +5,10 @@ import functools
 import numpy as np
 import pytest
 
-from tests import emulator
-from tests.cuda import costs, toolkit
-from tests.cuda.schedule import BENCHMARKS, Problem
 from tests.support import accuracy, cases
+from tools import emulator, toolkit
+from tools.cuda_report import costs
+from tools.cuda_report.schedule import BENCHMARKS, Problem
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)

@@ -6,22 +6,22 @@ import signal
 import jax.numpy as jnp
 
 from benchmarks.gpu import processes
-from benchmarks.rivals import Race, Rival
+from benchmarks.peers.comparison import Comparison, Implementation
 
 
-def rival(value):
-    return Rival(lambda: None, lambda _: None, lambda: [jnp.full(3, value)])
+def implementation(value):
+    return Implementation(lambda: None, lambda _: None, lambda: [jnp.full(3, value)])
 
 
 def test_a_peer_that_differs_breaks_or_hangs_loses_its_own_figure_alone():
     peers = {
-        "differs": lambda: rival(1.5),
+        "differs": lambda: implementation(1.5),
         "breaks": lambda: 1 / 0,
         "hangs": signal.pause,
-        "agrees": lambda: rival(1.0),
+        "agrees": lambda: implementation(1.0),
     }
-    Race({"ours": rival(1.0)}, {"warms up": peers["agrees"]}, 0.02)
-    times, words = Race({"ours": rival(1.0)}, peers, 0.02, peer_seconds=1).run(2)
+    Comparison({"ours": implementation(1.0)}, {"warms up": peers["agrees"]}, 0.02)
+    times, words = Comparison({"ours": implementation(1.0)}, peers, 0.02, peer_seconds=1).run(2)
     assert [*times] == ["ours", "agrees"]
     assert words["differs"] == "FAILED, since it differs from ours by 5.0e-01"
     assert "ZeroDivisionError" in words["breaks"]

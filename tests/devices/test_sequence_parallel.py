@@ -1,4 +1,4 @@
-"""With `axis_name`, slices give one device's results, and exchange only their halos."""
+"""With `axis_name`, slices give one device's results, and exchange only their margins."""
 
 import itertools
 
@@ -9,9 +9,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_attn
-from jax_attn._ops.neighborhood import check_pattern
+from jax_attn._ops.neighborhood import NeighborhoodPattern
 from jax_attn.reference._neighborhood import _sees
-from tests import emulator
 from tests.support import accuracy, cases
 from tests.support.meshes import (
     argument_specs,
@@ -20,6 +19,7 @@ from tests.support.meshes import (
     place,
     shard_map_itself_gathers,
 )
+from tools import emulator
 
 MESH = make_mesh(tokens=4)
 EVERYTHING = {
@@ -106,8 +106,8 @@ def test_slices_equal_one_device(name, backend_name):
 
     # Keys and values go one way, and their gradients the other.
     key = case.inputs["key"]
-    halos = sorted(key.size // key.shape[1] * tokens for tokens in pieces * 4)
-    assert sizes("collective-permute", "f32", "bf16") == halos
+    margins = sorted(key.size // key.shape[1] * tokens for tokens in pieces * 4)
+    assert sizes("collective-permute", "f32", "bf16") == margins
     shared = [case.inputs[n].size for n in case.inputs if n not in ("query", "key", "value")]
     assert sizes("all-reduce", "f32") == sorted(shared)
     assert {c.kind for c in traffic} <= {"collective-permute", "all-reduce"}
@@ -161,7 +161,7 @@ def test_wide_segment_ids_are_told_apart_across_slices(backend_name):
     np.testing.assert_allclose(got, attend(x, ids >> 32), atol=1e-6)
 
 
-def test_the_halo_holds_every_key_that_a_slice_sees():
+def test_the_margin_holds_every_key_that_a_slice_sees():
     with jax.disable_jit(), pytest.MonkeyPatch.context() as patch:
         patch.setattr("jax_attn.reference._neighborhood.jnp", np)
         for k, d, length, causal in itertools.product(range(1, 8), (1, 2, 3), range(1, 13), (0, 1)):
@@ -170,9 +170,9 @@ def test_the_halo_holds_every_key_that_a_slice_sees():
             start = (at // length * length)[:, None]
             for s in range(1, k + 1):
                 seen = _sees(at[:, None], at, sizes, k, s, d, causal) & (at[:, None] < sizes)
-                pattern = check_pattern((k,), s, d, bool(causal), wrap=False)
+                pattern = NeighborhoodPattern((k,), (s,), (d,), (bool(causal),), (False,))
                 for has_sizes, pairs in [(True, seen.any(0)), (False, seen[-1])]:
-                    before, after = pattern.halo(0, length, has_sizes)
+                    before, after = pattern.margin(0, length, has_sizes)
                     held = (start - before <= at) & (at < start + length + after)
                     assert held[pairs].all(), (k, s, d, length, causal, has_sizes)
 

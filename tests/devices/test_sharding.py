@@ -11,7 +11,6 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_attn
-from tests import emulator
 from tests.support import accuracy, cases
 from tests.support.meshes import (
     argument_specs,
@@ -20,6 +19,7 @@ from tests.support.meshes import (
     place,
     shard_map_itself_gathers,
 )
+from tools import emulator
 
 COMMON = {"batch": (4,), "bias": True, "additional": 3, "additional_mask": 0.7, "dropout_rate": 0.2}
 CASES = {

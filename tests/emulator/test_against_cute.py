@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests import emulator
-from tests.cuda import toolkit
+from tools import emulator, toolkit
 
 HERE = Path(__file__).parent / "cute"
 

@@ -1,11 +1,11 @@
 import subprocess
 import sys
 
-from tests.emulator.build import ROOT
+from tools import ROOT
 
 SCRIPT = """
 import sys, numpy as np, jax_attn
-from tests import emulator
+from tools import emulator
 x = np.ones((9, 1, 4), sys.argv[1])
 print(jax_attn.windowed_attention(x, x, 3 * x, 2, backend="cuda").mean(), sys.argv[2:])
 print(len(emulator.controls().launches()))
@@ -14,7 +14,7 @@ sys.exit(7)
 
 
 def emulate(*arguments):
-    command = [sys.executable, "-m", "tests.emulator", *arguments]
+    command = [sys.executable, "-m", "tools.emulator", *arguments]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
 

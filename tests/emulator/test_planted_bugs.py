@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests import emulator
+from tools import emulator
 
 X = np.arange(3 * 256, dtype=np.float32)
 REVERSED = X.reshape(3, 256)[:, ::-1].ravel()

@@ -9,9 +9,9 @@ from flax import nnx
 
 import jax_attn
 from jax_attn import SelfReferentialAttention, WindowedAttention
-from tests import emulator
 from tests.support.errors import assert_raises_when_run
 from tests.support.layers import assert_close, normal, randomize, rotary
+from tools import emulator
 
 X = normal(3, 40, 8)
 LAYERS = {

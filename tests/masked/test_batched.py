@@ -13,11 +13,11 @@ from jax.sharding import PartitionSpec as P
 
 import jax_attn
 from jax_attn import MaskedBatch, batched
-from tests import emulator
 from tests.support.errors import assert_raises_when_run
 from tests.support.layers import normal
 from tests.support.meshes import collectives, make_mesh, place
 from tests.support.ragged import assert_equals_loop, assert_same, by_example, examples, poisoned
+from tools import emulator
 
 XS = examples([(3, 4), (5, 4)])
 BATCH = poisoned(XS)

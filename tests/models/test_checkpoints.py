@@ -11,8 +11,8 @@ import pytest
 from flax import nnx
 
 from jax_attn import models
-from jax_attn._checkpoints import state_dicts
 from jax_attn.models import NAT, Longformer, LongformerForMaskedLM
+from jax_attn.models._checkpoints import state_dicts
 from tests.support import checkpoints
 
 FOLDER = checkpoints.FOLDER / "longformer"

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jax_attn
-from jax_attn._backends import segments
-from tests import emulator
+from jax_attn._kernels.local import segments
 from tests.support import accuracy, cases
+from tools import emulator
 
 AT = np.arange(600)
 # In any order, with one that comes in two pieces, and padding under another's id.

@@ -14,9 +14,8 @@ import conda_nvcc
 import pytest
 
 from tests import standalone
-from tests.cuda import toolkit
-from tests.cuda.gpu_check import STAND_INS
-from tests.emulator.build import ROOT
+from tools import ROOT, toolkit
+from tools.gpu_check.run import STAND_INS
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("install")]
 
@@ -196,19 +195,10 @@ def test_importing_from_the_source_folder(installed, clone):
     installed.assert_falls_back(f"not in the source folder {clone}", cwd=clone)
 
 
-def zero_the_middle(module):
-    content = module.read_bytes()
-    module.write_bytes(content[:50_000] + bytes(50_000) + content[100_000:])
-
-
 @pytest.mark.parametrize(
     ("damage", "cause"),
-    [
-        (Path.unlink, "are not installed"),
-        (lambda module: os.truncate(module, 50_000), "are damaged"),
-        (zero_the_middle, "are damaged"),
-    ],
-    ids=["missing", "truncated", "overwritten"],
+    [(Path.unlink, "are not installed"), (lambda module: module.write_bytes(b""), "did not load")],
+    ids=["missing", "empty"],
 )
 def test_a_damaged_module(installed, damage, cause):
     damage(installed.module)
@@ -218,5 +208,5 @@ def test_a_damaged_module(installed, damage, cause):
 def test_a_processor_without_avx2(installed):
     """The oldest that jaxlib itself runs on."""
     qemu = [standalone.require("qemu-x86_64"), "-cpu", "SandyBridge"]
-    script = USE + "print(jax_attn._backends.extension.cpu().instruction_sets())"
+    script = USE + "print(jax_attn._dispatch.selection.CPU.module.instruction_sets())"
     assert installed.python("-c", script, launcher=qemu).stdout == "native\n['baseline']\n"

@@ -17,8 +17,8 @@ import jax
 import jaxlib.version
 import numpy as np
 
-from tests.cuda.toolkit import find
-from tests.emulator.build import ROOT
+from tools import ROOT
+from tools.toolkit import find
 
 _SANITIZING = "-O1 -g1 -fno-sanitize-recover=all -fsanitize="
 _BUILDS = {

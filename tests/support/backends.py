@@ -6,9 +6,9 @@ import warnings
 
 import jax
 
-from jax_attn._backends import extension
-from tests import emulator
+from jax_attn._dispatch import selection
 from tests.support.compiling import compile_quickly
+from tools import emulator
 
 # `"cuda"` runs on the emulator, unless `make gpu-check` sets this to 1. The rest stays on the CPU.
 # A rehearsal runs the same tests as a GPU would, on the emulator.
@@ -21,7 +21,7 @@ if not ON_GPU:
 HOST = jax.devices("cpu")[0]
 jax.config.update("jax_default_device", HOST if ON_GPU else None)
 
-NATIVE = extension.cpu()
+NATIVE = selection.choose("cpu", "cpu", "float32").module
 CPU_TARGETS = [f"cpu-{name}" for name in NATIVE.instruction_sets()]
 HOST_TARGETS = [*CPU_TARGETS, "xla"]
 EXACT_TARGETS = [*HOST_TARGETS, "cuda-highest"]
@@ -34,7 +34,8 @@ _CHIPS = {"highest": {"architecture": 90}, "default": {"architecture": 80, "mult
 
 def has_float16_alone():
     """Whether attention must fall back to "xla" for other dtypes, as on an sm_75."""
-    return extension.cuda().code_architecture(extension.gpu_ordinals()[0]) < 80
+    (cuda,) = (native for native in selection.natives() if native.name == "cuda")
+    return cuda.architectures()[0] < 80
 
 
 @contextlib.contextmanager

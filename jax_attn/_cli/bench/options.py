@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Callable
 from typing import Any, get_args
 
-from jax_attn._backends import Backend
 from jax_attn._cli.values import at_least, fraction
+from jax_attn._dispatch.calls import BackendName
 
 _COUNTS: dict[str, Any] = {"type": at_least(1), "metavar": "N"}
 Add = Callable[..., Any]
@@ -19,7 +19,7 @@ def _shared(add: Add, token_axes: int | str) -> None:
     dtypes = ["float32", "bfloat16", "float16"]
     add("--dtype", choices=dtypes, default="float32", help="(default: float32)")
     add("--padding", type=fraction, default=0.0, metavar="SHARE", help="of each example, masked")
-    add("--backend", nargs="+", choices=get_args(Backend), help="(default: all that run here)")
+    add("--backend", nargs="+", choices=get_args(BackendName), help="(default: all that run here)")
     add("--rounds", type=at_least(2), default=7, metavar="N", help="timed runs (default: 7)")
     add("--json", action="store_true", help="print JSON instead of a table")
 

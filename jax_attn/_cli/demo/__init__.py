@@ -12,11 +12,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 
 import jax_attn
-from jax_attn._backends import extension, selection
 from jax_attn._cli.demo import batches, files
 from jax_attn._cli.demo.models import Denoiser, LanguageModel
 from jax_attn._cli.demo.training import Outcome, train
 from jax_attn._cli.errors import CommandError
+from jax_attn._dispatch import selection
 
 
 class Task(NamedTuple):
@@ -44,15 +44,15 @@ def _tasks(text: batches.Split, image: batches.Split) -> list[Task]:
 
 def _describe_backend(backend: str | None) -> str:
     try:
-        chosen = selection.choose(backend, jnp.float32, selection.default_platform())
+        chosen: Any = selection.choose(backend, selection.platform_of(), jnp.float32)
     except ValueError as error:
         raise CommandError(error) from None
     device = jax.devices()[0].device_kind
-    if chosen == "cpu":
-        return f"cpu (native kernels, {extension.cpu().active_instruction_set()})"
-    if chosen == "cuda":
-        return f"cuda (native kernels for {extension.cuda().architectures}, on {device})"
-    return f"{chosen} (on {device})"
+    if chosen.name == "cpu":
+        return f"cpu (native kernels, {chosen.module.active_instruction_set()})"
+    if chosen.name == "cuda":
+        return f"cuda (native kernels for {chosen.module.architectures}, on {device})"
+    return f"{chosen.name} (on {device})"
 
 
 def _train(task: Task, steps: int, backend: str | None, progress: Progress) -> Outcome:

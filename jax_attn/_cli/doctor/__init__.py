@@ -18,9 +18,10 @@ import jaxlib.version
 import numpy as np
 
 import jax_attn
-from jax_attn._backends import extension, selection
 from jax_attn._cli.doctor.probes import FLOAT32, NARROW, TF32, Arithmetic, Probe, probes
 from jax_attn._cli.errors import CommandError
+from jax_attn._dispatch import selection
+from jax_attn._native import modules
 
 Problems = Iterator[str]
 
@@ -35,14 +36,15 @@ def _describe_versions() -> None:
 
 
 def _check_modules() -> Problems:
-    cpu, cuda = extension.load_cpu(), extension.load_cuda()
-    for loaded in (cpu, cuda):
-        if loaded.failure is not None and not extension.is_left_out(loaded.platform):
-            yield loaded.failure
-    sets = cpu.module and ", ".join(cpu.module.instruction_sets())
-    active = cpu.module and f"{cpu.module.active_instruction_set()} (this processor runs {sets})"
+    for native in selection.natives():
+        if native.failure is not None and not modules.is_left_out(native.name):
+            yield native.failure
+    loaded = {native.name: native.module for native in selection.natives()}
+    cpu, cuda = loaded.get("cpu"), loaded.get("cuda")
+    sets = cpu and ", ".join(cpu.instruction_sets())
+    active = cpu and f"{cpu.active_instruction_set()} (this processor runs {sets})"
     _say(f"CPU instruction set: {active or 'no kernels'}")
-    _say(f"CUDA architectures: {cuda.module.architectures if cuda.module else 'no kernels'}")
+    _say(f"CUDA architectures: {cuda.architectures if cuda else 'no kernels'}")
 
 
 def _has_nvidia_gpu() -> bool:
@@ -93,28 +95,24 @@ def _check_operation(probe: Probe, native: str | None) -> Problems:
             _say(f"    {arithmetic!s:9} gets 'xla', since {error}")
 
 
-def _check_device(device: Any, native: str | None) -> Problems:
-    """`native` is the back end that such a device should get."""
-    if native is None:
+def _check_device(device: Any) -> Problems:
+    place, name = selection.platform_of(device), None
+    if not (natives := selection.natives(place)):
         _say("  There are fused kernels for CPUs and NVIDIA GPUs alone")
-    elif (reason := selection.obstacle(native, "float16", _platform_of(native))) is not None:
+    elif (reason := natives[0].obstacle(place, "float16", None)) is None:
+        name = natives[0].name
+    else:
         _say(f"  Its kernels cannot run: {reason}")
-        if not extension.is_left_out("cpu"):
+        if not modules.is_left_out("cpu"):
             yield reason
-        native = None
     with jax.default_device(device):
         for probe in probes():
-            yield from _check_operation(probe, native)
-
-
-def _platform_of(backend: str) -> str:
-    return (extension.load_cuda() if backend == "cuda" else extension.load_cpu()).platform
+            yield from _check_operation(probe, name)
 
 
 def _check_devices() -> Problems:
     devices = dict.fromkeys([*_devices(None), *_devices("cpu")])
-    gpus = _devices("cuda")
-    if not gpus and _has_nvidia_gpu():
+    if not any(native.gpus() for native in selection.natives()) and _has_nvidia_gpu():
         _say(
             "\nJAX does not use this machine's GPU. Reinstall jax_attn with its cuda13 extra, or "
             "with cuda12 for a driver before 580."
@@ -124,8 +122,7 @@ def _check_devices() -> Problems:
         kinds[device.device_kind].append(device)
     for kind, (first, *others) in kinds.items():
         _say(f"\nDevice: {kind}" + (f", the first of {len(others) + 1}" if others else ""))
-        native = "cuda" if first in gpus else "cpu" if first.platform == "cpu" else None
-        yield from _check_device(first, native)
+        yield from _check_device(first)
 
 
 def run() -> None:

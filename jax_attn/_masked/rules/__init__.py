@@ -6,8 +6,8 @@ from jax_attn._masked.rules import (
     elementwise,
     indexing,
     kernels,
-    layout,
     reductions,
+    shapes,
     windows,
 )
 
@@ -17,7 +17,7 @@ __all__ = [
     "elementwise",
     "indexing",
     "kernels",
-    "layout",
     "reductions",
+    "shapes",
     "windows",
 ]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Literal
 
-from jax_attn._backends.sharding import vary_over
+from jax_attn._core.sharding import vary_over
 from jax_attn._masked.interpreter import FRAGILE, Op, rule
 from jax_attn._masked.sizes import HARMLESS, Dim, is_ragged, ragged_axes
 

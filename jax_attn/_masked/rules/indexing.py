@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import GatherScatterMode
 
-from jax_attn._backends.sharding import stack
+from jax_attn._core.sharding import stack
 from jax_attn._masked.interpreter import Op, rule
-from jax_attn._masked.rules.layout import require_within
 from jax_attn._masked.rules.reductions import identity
+from jax_attn._masked.rules.shapes import require_within
 from jax_attn._masked.sizes import Dim, is_ragged
 
 

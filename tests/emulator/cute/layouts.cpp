@@ -1,5 +1,5 @@
 // For each lane and value, prints an operand's name, the emulator's element and CuTe's.
-#include "tests/emulator/native/layouts.h"
+#include "tools/emulator/native/layouts.h"
 
 #include <cstdio>
 #include <cute/atom/copy_traits_sm75.hpp>

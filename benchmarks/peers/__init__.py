@@ -1,0 +1,1 @@
+"""A peer is any other implementation of one of our operations."""

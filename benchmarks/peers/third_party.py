@@ -1,0 +1,160 @@
+"""Others' attention. Each imports its library when asked, since none is a dependency."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from benchmarks.peers.comparison import Implementation, in_jax
+from benchmarks.peers.plain_jax import tiles
+from benchmarks.problems import Pattern
+from jax_attn._cli.bench import timing
+
+
+def _in_torch(function: Callable[..., Any], inputs: dict[str, Array], mode: str) -> Implementation:
+    import torch
+
+    qkv = [torch.from_dlpack(x).clone().requires_grad_(mode == "training") for x in inputs.values()]
+    cotangent = torch.from_dlpack(timing.cotangent_like(inputs["value"])).clone()
+    by_name = [x for _, x in sorted(zip(inputs, qkv, strict=True))]
+
+    def start() -> Any:
+        out = function(*qkv)
+        return out, *(torch.autograd.grad(out, by_name, cotangent) if mode == "training" else ())
+
+    return Implementation(
+        start,
+        lambda results: torch.get_device_module(results[0].device).synchronize(),
+        lambda: [jnp.asarray(x.detach().float().cpu().numpy()) for x in start()],
+    )
+
+
+def flex_attention(pattern: Pattern, inputs: dict[str, Array], mode: str) -> Implementation:
+    import torch
+    from torch.nn.attention import flex_attention as flex
+
+    def sees(batch: Any, head: Any, query: Any, key: Any) -> Any:
+        seen = query >= 0
+        for length, kernel in zip(pattern.grid[::-1], pattern.kernel[::-1], strict=True):
+            low, at = query % length - pattern.before(kernel), key % length
+            low = low.clamp(0, length - kernel) if pattern.shifts else low
+            seen = seen & (low <= at) & (at < low + kernel)
+            query, key = query // length, key // length
+        return seen
+
+    torch.compiler.reset()  # or past a few shapes it would run uncompiled
+    tokens, device = math.prod(pattern.grid), torch.from_dlpack(inputs["query"]).device
+    mask = torch.compile(flex.create_block_mask)(sees, None, None, tokens, tokens, device=device)
+    compiled = torch.compile(flex.flex_attention, dynamic=False)
+
+    def attention(*qkv: Any) -> Any:
+        by_head = (x.flatten(1, -3).transpose(1, 2) for x in qkv)
+        return compiled(*by_head, block_mask=mask).transpose(1, 2).unflatten(1, pattern.grid)
+
+    return _in_torch(attention, inputs, mode)
+
+
+def natten(pattern: Pattern, inputs: dict[str, Array], mode: str) -> Implementation:
+    import natten.functional
+
+    name = f"na{len(pattern.grid)}d"
+    if hasattr(natten.functional, f"{name}_qk") and jax.default_backend() == "cpu":
+        # Up to 0.17 it has CPU kernels of its own, for the two products alone.
+        scores, mix = (getattr(natten.functional, f"{name}_{part}") for part in ("qk", "av"))
+
+        def attention(*qkv: Any) -> Any:
+            query, key, value = (x.movedim(-2, 1) for x in qkv)
+            weights = scores(query * query.shape[-1] ** -0.5, key, pattern.kernel, 1).softmax(-1)
+            return mix(weights, value, pattern.kernel, 1).movedim(1, -2)
+
+        return _in_torch(attention, inputs, mode)
+    fused = functools.partial(getattr(natten.functional, name), kernel_size=pattern.kernel)
+    return _in_torch(fused, inputs, mode)
+
+
+def cudnn(pattern: Pattern, inputs: dict[str, Array], mode: str) -> Implementation:
+    options = {"is_causal": True, "local_window_size": (pattern.kernel[0] - 1, 0)}
+    attention = functools.partial(jax.nn.dot_product_attention, implementation="cudnn", **options)
+    return in_jax(attention, inputs, mode)
+
+
+def dense(pattern: Pattern, inputs: dict[str, Array], mode: str) -> Implementation:
+    attention = functools.partial(jax.nn.dot_product_attention, local_window_size=pattern.window)
+    return in_jax(attention, inputs, mode)
+
+
+def fused_tiles(pattern: Pattern, inputs: dict[str, Array], mode: str) -> Implementation:
+    import torch
+
+    queries, keys, sees = map(torch.tensor, tiles(pattern.grid, pattern.kernel[0], pattern.shifts))
+    order = queries.flatten().argsort()
+    mask = torch.where(sees.bool(), 0.0, -torch.inf)[:, None]
+    mask = mask.repeat(len(inputs["query"]), 1, 1, 1)
+
+    def attention(*qkv: Any) -> Any:
+        gathered = (
+            x.flatten(1, -3).index_select(1, index.flatten()).unflatten(1, index.shape)
+            for x, index in zip(qkv, (queries, keys, keys), strict=True)
+        )
+        by_head = (x.flatten(0, 1).transpose(1, 2) for x in gathered)
+        out = torch.nn.functional.scaled_dot_product_attention(*by_head, mask).transpose(1, 2)
+        return out.reshape(qkv[2].flatten(1, -3).shape).index_select(1, order).view(qkv[2].shape)
+
+    return _in_torch(attention, inputs, mode)
+
+
+def sliding_chunks(pattern: Pattern, inputs: dict[str, Array], mode: str) -> Implementation:
+    import torch
+    from transformers import LongformerConfig
+    from transformers.models.longformer.modeling_longformer import LongformerSelfAttention
+
+    batch, length, heads, dim = inputs["query"].shape
+    sizes = {"hidden_size": heads * dim, "num_attention_heads": heads}
+    config = LongformerConfig(attention_window=[pattern.kernel[0] - 1], **sizes)
+    layer = LongformerSelfAttention(config, layer_id=0).eval()
+    del layer.query, layer.key, layer.value
+    mask = torch.zeros(batch, length)
+
+    def attention(*qkv: Any) -> Any:
+        # They take the place of the layer's projections. It scales the queries in place.
+        query, key, value = (x.flatten(2).transpose(0, 1) for x in qkv)
+        layer.query, layer.key, layer.value = (
+            lambda _: query.clone(),
+            lambda _: key,
+            lambda _: value,
+        )
+        masks = {"is_index_masked": mask < 0, "is_index_global_attn": mask > 0}
+        out = layer(qkv[0].flatten(2), mask, **masks, is_global_attn=False)[0]
+        return out.view(qkv[2].shape)
+
+    return _in_torch(attention, inputs, mode)
+
+
+Make = Callable[[Pattern, dict[str, Array], str], Implementation]
+
+# With the patterns that each can express.
+_PEERS: dict[str, tuple[Make, Callable[[Pattern], bool]]] = {
+    "jax.nn.dot_product_attention": (dense, lambda pattern: not pattern.shifts),
+    "transformers": (sliding_chunks, lambda pattern: not (pattern.shifts or pattern.is_causal)),
+    "tiles through torch's SDPA": (fused_tiles, lambda pattern: not pattern.is_causal),
+    "FlexAttention": (flex_attention, lambda pattern: True),
+    "NATTEN": (natten, lambda pattern: pattern.shifts),
+    "cuDNN": (cudnn, lambda pattern: pattern.is_causal),  # JAX gives it no other window
+}
+ON_CPU = [name for name in _PEERS if name != "cuDNN"]
+ON_GPU = ["cuDNN", "FlexAttention", "NATTEN"]
+
+
+def peers(
+    names: list[str], pattern: Pattern, inputs: dict[str, Array], mode: str
+) -> Mapping[str, Callable[[], Implementation]]:
+    """Those of `names` that can express the pattern."""
+    return {
+        name: functools.partial(make, pattern, inputs, mode)
+        for name, (make, expresses) in _PEERS.items()
+        if name in names and expresses(pattern)
+    }

@@ -1,0 +1,61 @@
+// Written by `python -m tools.operands`, from each kernel's operands.py in
+// jax_attn/_kernels/. Those say what the arrays mean.
+// clang-format off
+#pragma once
+
+#define JAX_ATTN_LOCAL_INPUTS(ARRAY) \
+  ARRAY(void, query, kActivation, kRequired, "*queries heads head_dim") \
+  ARRAY(void, key, kActivation, kRequired, "*keys kv_heads head_dim") \
+  ARRAY(void, value, kActivation, kRequired, "*keys kv_heads value_dim") \
+  ARRAY(void, global_query, kActivation, kOptional, "*queries heads head_dim") \
+  ARRAY(void, global_key, kActivation, kOptional, "*keys kv_heads head_dim") \
+  ARRAY(void, global_value, kActivation, kOptional, "*keys kv_heads value_dim") \
+  ARRAY(void, additional_keys, kActivation, kOptional, "additional kv_heads head_dim") \
+  ARRAY(void, additional_values, kActivation, kOptional, "additional kv_heads value_dim") \
+  ARRAY(float, bias, kSum, kOptional, "heads *bias_shape")
+
+#define JAX_ATTN_LOCAL_DATA(ARRAY) \
+  ARRAY(AxisFrame, frames, kInt32, kOptional, "3 4") \
+  ARRAY(uint8_t, token_mask, kBool, kOptional, "*keys") \
+  ARRAY(int32_t, segment_ids, kInt32, kOptional, "*keys") \
+  ARRAY(uint8_t, global_mask, kBool, kOptional, "*keys") \
+  ARRAY(uint8_t, additional_mask, kBool, kOptional, "additional") \
+  ARRAY(uint32_t, dropout_seeds, kUint32, kOptional, "heads 2") \
+  ARRAY(int32_t, dilations, kInt32, kOptional, "heads 3") \
+  ARRAY(Range, segment_bounds, kInt32, kOptional, "*keys 2")
+
+#define JAX_ATTN_LOCAL_RESULTS(ARRAY) \
+  ARRAY(void, out, kActivation, kRequired, "*queries heads value_dim") \
+  ARRAY(Normalizer, normalizers, kSum, kRequired, "*queries heads 2") \
+  ARRAY(void, remainder, kActivation, kOptional, "*queries heads value_dim")
+
+#define JAX_ATTN_LOCAL_SAVED(ARRAY) \
+  ARRAY(void, out, kActivation, kRequired, "*queries heads value_dim") \
+  ARRAY(Normalizer, normalizers, kSum, kRequired, "*queries heads 2") \
+  ARRAY(void, remainder, kActivation, kOptional, "*queries heads value_dim")
+
+#define JAX_ATTN_LOCAL_COTANGENTS(ARRAY) \
+  ARRAY(void, out, kActivation, kRequired, "*queries heads value_dim") \
+  ARRAY(float, lse, kSum, kOptional, "*queries heads")
+
+#define JAX_ATTN_SELF_REFERENTIAL_INPUTS(ARRAY) \
+  ARRAY(void, x, kActivation, kRequired, "length heads dim") \
+  ARRAY(float, weights, kSum, kRequired, "heads dim columns") \
+  ARRAY(float, state, kSum, kOptional, "heads dim columns")
+
+#define JAX_ATTN_SELF_REFERENTIAL_DATA(ARRAY) \
+  ARRAY(uint8_t, token_mask, kBool, kOptional, "length") \
+  ARRAY(uint8_t, reset, kBool, kOptional, "length")
+
+#define JAX_ATTN_SELF_REFERENTIAL_RESULTS(ARRAY) \
+  ARRAY(void, y, kActivation, kRequired, "length heads output_dim") \
+  ARRAY(float, final_state, kSum, kRequired, "heads dim columns") \
+  ARRAY(float, residuals, kSum, kOptional, "heads length residual_width")
+
+#define JAX_ATTN_SELF_REFERENTIAL_SAVED(ARRAY) \
+  ARRAY(float, final_state, kSum, kRequired, "heads dim columns") \
+  ARRAY(float, residuals, kSum, kOptional, "heads length residual_width")
+
+#define JAX_ATTN_SELF_REFERENTIAL_COTANGENTS(ARRAY) \
+  ARRAY(void, y, kActivation, kRequired, "length heads output_dim") \
+  ARRAY(float, final_state, kSum, kOptional, "heads dim columns")

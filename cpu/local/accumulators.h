@@ -1,0 +1,156 @@
+// Where the backward pass sums the gradients of keys and values, and in which order.
+#pragma once
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "cpu/local/panel.h"
+#include "cpu/pages.h"
+
+namespace jax_attn::cpu::JAX_ATTN_ISA {
+
+// One example's head of keys. The work items that add to its gradients are its steps.
+struct KeyHead {
+  int64_t example, kv_head;
+};
+
+// Deals the items to accumulators in rotation. Each serves consecutive key heads, one after
+// another. With twice as many accumulators as threads, few items wait and the sums stay cached.
+class Rotation {
+ public:
+  Rotation(const LocalAttention& p, int64_t steps, int64_t threads)
+      : kv_heads_(p.kv_heads),
+        all_heads_(p.examples * p.kv_heads),
+        steps_(steps),
+        accumulators_(std::clamp<int64_t>(all_heads_, 1, 2 * threads)) {}
+
+  int64_t accumulators() const { return accumulators_; }
+  int64_t items() const { return round_up(all_heads_, accumulators_) * steps_; }
+
+  struct Place {
+    int64_t accumulator, step;
+    std::optional<KeyHead> key_head;  // none at the end, for an accumulator that has one fewer
+  };
+
+  Place place(int64_t item) const {
+    const int64_t accumulator = item % accumulators_, turn = item / accumulators_;
+    const int64_t head = first_head(accumulator) + turn / steps_;
+    if (head == first_head(accumulator + 1)) return {accumulator, 0, std::nullopt};
+    return {accumulator, turn % steps_, KeyHead{head / kv_heads_, head % kv_heads_}};
+  }
+
+ private:
+  int64_t first_head(int64_t accumulator) const { return accumulator * all_heads_ / accumulators_; }
+
+  int64_t kv_heads_, all_heads_, steps_, accumulators_;
+};
+
+// Sums the gradients of an array of keys and of its values.
+//
+// The first share of a row is stored, so the results need no clearing. In 16 bits the sums are kept
+// here as float32, and each share also stores its sum's rounding, so no pass narrows them either.
+class KeySums {
+ public:
+  KeySums(const LocalAttention& p, int64_t tokens, void* keys, void* values)
+      : p_(p), keys_(keys), values_(values), reached_(keys ? tokens : 0) {
+    if (p.element == Element::kFloat32) return;
+    const int64_t size = reached_.size() * width();
+    prefer_huge_pages(sums_.reserve(size), size * sizeof(float));
+  }
+
+  void add(KeyHead key_head, const Visibility& panel, const PanelGradients& shares) {
+    const int64_t first = first_row(key_head), *rows = panel.rows(), count = panel.used();
+    const int64_t ahead = rows_ahead(p_.element, p_.head_dim + p_.value_dim);
+    // Rounding this product gives an exact quotient, and a 64-bit division can cost as much as a
+    // row.
+    const double per_row = 1.0 / p_.kv_heads;
+    with_format(p_.element, [&](auto format) {
+      for (int64_t j = 0, fetched = 0; j < count; ++j) {
+        for (; fetched < lesser(j + ahead, count); ++fetched) prefetch(rows[fetched]);
+        if (rows[j] == Visibility::kHidden) continue;
+        const auto token = int64_t((rows[j] - first) * per_row + 0.5);
+        add_token<decltype(format)>(token, rows[j], shares.keys.row(j), shares.values.row(j));
+      }
+    });
+  }
+
+  // Zeroes the rows that no query saw, and makes ready for another key head.
+  void finish(KeyHead key_head) {
+    int64_t row = first_row(key_head);
+    for (uint8_t& reached : reached_) {
+      if (!std::exchange(reached, false)) {
+        clear_row(p_.element, p_.head_dim, keys_, row * p_.head_dim);
+        clear_row(p_.element, p_.value_dim, values_, row * p_.value_dim);
+      }
+      row += p_.kv_heads;
+    }
+  }
+
+ private:
+  int64_t width() const { return padded(p_.head_dim) + padded(p_.value_dim); }
+  int64_t first_row(KeyHead key_head) const {
+    return key_head.example * int64_t(reached_.size()) * p_.kv_heads + key_head.kv_head;
+  }
+
+  JAX_ATTN_INLINE void prefetch(int64_t row) const {
+    prefetch_row(p_.element, keys_, row * p_.head_dim, p_.head_dim);
+    prefetch_row(p_.element, values_, row * p_.value_dim, p_.value_dim);
+  }
+
+  template <class Format>
+  JAX_ATTN_INLINE void add_token(int64_t token, int64_t row, const float* key, const float* value) {
+    const bool reached = std::exchange(reached_[token], true);
+    const auto add = [&](const float* share, int64_t dim, void* result, int64_t column) {
+      if constexpr (std::is_same_v<Format, Float32>) {
+        if (reached) return add_row(share, dim, static_cast<float*>(result) + row * dim);
+      } else {
+        float* sum = sums_.data() + token * width() + column;
+        for (int64_t i = 0; i < dim; i += kWidth) {
+          store(sum + i, load(share + i) + (reached ? load(sum + i) : Floats{}));
+        }
+        share = sum;
+      }
+      store_row<Format>(share, dim, result, row * dim);
+    };
+    add(key, p_.head_dim, keys_, 0);
+    add(value, p_.value_dim, values_, padded(p_.head_dim));
+  }
+
+  const LocalAttention& p_;
+  void *keys_, *values_;
+  std::vector<uint8_t> reached_;  // by token
+  Scratch sums_;
+};
+
+// Only the item whose turn it is may touch these.
+class Accumulator {
+ public:
+  explicit Accumulator(const LocalBackward& call) : Accumulator(call.problem, call.gradients) {}
+
+  KeySums& keys(KeySet set) {
+    if (set == KeySet::kAdditional) return additional_;
+    return set == KeySet::kAll && has_global_keys_ ? global_ : ordinary_;
+  }
+
+  // What the earlier rounds of a head's current block found for its queries.
+  Scratch& queries(int64_t head) { return queries_[head % queries_.size()]; }
+
+  void finish(KeyHead key_head) {
+    for (KeySums* sums : {&ordinary_, &global_, &additional_}) sums->finish(key_head);
+  }
+
+ private:
+  Accumulator(const LocalAttention& p, const LocalGradients& g)
+      : ordinary_(p, p.key_count(), g.key, g.value),
+        global_(p, p.key_count(), g.global_key, g.global_value),
+        additional_(p, p.additional, g.additional_keys, g.additional_values),
+        has_global_keys_(g.global_key),
+        queries_(p.heads_per_kv_head()) {}
+
+  KeySums ordinary_, global_, additional_;
+  bool has_global_keys_;
+  std::vector<Scratch> queries_;
+};
+
+}  // namespace jax_attn::cpu::JAX_ATTN_ISA

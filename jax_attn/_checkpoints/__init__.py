@@ -1,1 +1,0 @@
-"""Reads PyTorch checkpoints: their files, configurations and names of weights."""

@@ -1,0 +1,80 @@
+"""Loops over examples and over chunks, and branches on a traced size."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+# Both count one example's scores.
+_LARGEST_WITHOUT_LOOP = 2**18
+# Enough to outweigh a loop's overhead, and few enough for a batch of them to stay cached.
+_SMALLEST_STEP = 2**16
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    return -(-a // b)
+
+
+def over_examples(function: Callable[..., Any], batch_rank: int) -> Callable[..., Any]:
+    for _ in range(batch_rank):
+        function = jax.vmap(function)
+    return function
+
+
+def split(tree: Any, chunks: int) -> Any:
+    """Cuts the first axis into equal chunks, padding it with zeros."""
+
+    def one(x: jax.Array) -> jax.Array:
+        size = ceil_div(len(x), chunks)
+        x = jnp.pad(x, [(0, chunks * size - len(x))] + [(0, 0)] * (x.ndim - 1))
+        return x.reshape(chunks, size, *x.shape[1:])
+
+    return jax.tree.map(one, tree)
+
+
+def join(tree: Any, length: int) -> Any:
+    """The inverse of `split`."""
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:length], tree)
+
+
+def map_chunks(
+    function: Callable[[Any], Any], items: Any, scores_per_item: int, shared: int
+) -> Any:
+    """Applies `function` to chunks of the first axis, keeping one chunk's scores at a time.
+
+    Backwards, every step adds to the gradient of all `shared` elements that `function` closes over.
+    Steps whose size follows that number keep both time and memory linear.
+    """
+    length = len(jax.tree.leaves(items)[0])
+    steps = ceil_div(length, ceil_div(max(_SMALLEST_STEP, shared // 4), scores_per_item))
+    if steps == 1 or length * scores_per_item <= _LARGEST_WITHOUT_LOOP:
+        return function(items)
+    return join(
+        jax.lax.map(jax.checkpoint(function, prevent_cse=False), split(items, steps)), length
+    )
+
+
+@jax.custom_batching.custom_vmap
+def _largest_in_batch(count: jax.Array) -> jax.Array:
+    """Under `vmap`, a `switch` on each example's own count would run every branch."""
+    return count
+
+
+@_largest_in_batch.def_vmap
+def _(size: int, batched: list[bool], counts: jax.Array) -> tuple[jax.Array, bool]:
+    return _largest_in_batch(jnp.max(counts, initial=0)), False
+
+
+def with_least_capacity(
+    function: Callable[[int], Any], needed: jax.Array, least: int, most: int
+) -> Any:
+    """Gives `function(capacity)` for a static capacity that is `most`, or at least `needed`."""
+    capacities = [least]
+    while capacities[-1] < most:
+        capacities.append(4 * capacities[-1])
+    capacities[-1] = most
+    branches = [jax.checkpoint(functools.partial(function, c)) for c in capacities]
+    needed = _largest_in_batch(needed)
+    return jax.lax.switch(jnp.sum(needed > jnp.asarray(capacities, needed.dtype)), branches)

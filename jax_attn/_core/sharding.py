@@ -1,0 +1,150 @@
+"""Shardings that are part of an array's type: Explicit mesh axes, and those of `shard_map`."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+NO_HEADS = 0  # in place of an axis of heads, which is counted from the end
+
+Tree = TypeVar("Tree")
+Names = tuple[Any, ...]  # the mesh axes that split one array axis
+
+
+def varying_axes(tree: Any) -> frozenset[Any]:
+    """The axes of a `shard_map` over which any array of `tree` varies."""
+    return frozenset().union(
+        *(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree))
+    )
+
+
+def vary_over(tree: Tree, axes: frozenset[Any]) -> Tree:
+    def cast(x: Array) -> Array:
+        missing = tuple(sorted(axes - varying_axes(x), key=str))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, tree) if axes else tree
+
+
+def vary_alike(tree: Tree) -> Tree:
+    return vary_over(tree, varying_axes(tree))
+
+
+def on_current_mesh(scalar: Array) -> Array:
+    """For a scalar from outside the `auto_axes` that is being traced."""
+    own, current = jax.typeof(scalar).sharding.mesh, jax.sharding.get_abstract_mesh()
+    is_stale = own.explicit_axes and not current.empty and own != current
+    return jax.reshard(scalar, PartitionSpec()) if is_stale else scalar
+
+
+def stack(arrays: Sequence[Any], axis: int) -> Array:
+    """Broadcasts them first. `jnp.stack` cannot mix mapped and unmapped arrays on Explicit axes."""
+    return jnp.concatenate([jnp.expand_dims(x, axis) for x in jnp.broadcast_arrays(*arrays)], axis)
+
+
+def abstract_like(aval: Any, result: jax.ShapeDtypeStruct) -> Any:
+    """A result's abstract value, on the mesh of `aval` and varying as it does."""
+    whole = aval.sharding.update(spec=PartitionSpec())
+    return aval.update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=whole)
+
+
+def repeat_heads(x: Array, head_axis: int, parts: int) -> Array:
+    """Repeats shared heads until they divide into `parts`."""
+    copies = parts // math.gcd(x.shape[head_axis], parts)
+    if copies == 1:
+        return x
+    at = x.ndim + head_axis
+    shape = (*x.shape[: at + 1], copies, *x.shape[at + 1 :])
+    return jax.lax.collapse(jnp.broadcast_to(jnp.expand_dims(x, at + 1), shape), at, at + 2)
+
+
+def _names(x: Array) -> list[Names]:
+    entries = jax.typeof(x).sharding.spec
+    return [() if e is None else e if isinstance(e, tuple) else (e,) for e in entries]
+
+
+def _spec(names: Iterable[Names]) -> PartitionSpec:
+    return PartitionSpec(*(entry or None for entry in names))
+
+
+def use_explicit_mesh(tree: Any) -> contextlib.AbstractContextManager[Any]:
+    """That of `tree`'s arrays, where the caller has set none."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None or not jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+def split_alike(tree: Tree) -> Tree:
+    """Along the first axis, as the first of the arrays that is split there. `vmap` needs that."""
+    first = next((names for x in jax.tree.leaves(tree) if (names := _names(x)[0])), None)
+    if first is None:
+        return tree
+    return jax.tree.map(lambda x: jax.reshard(x, _spec([first, *_names(x)[1:]])), tree)
+
+
+def dot_like_input(x: Array, kernel: Array, dimensions: Any, **options: Any) -> Array:
+    """`lax.dot_general` for an output projection, whose result is split as `x`'s tokens are.
+
+    Summed over heads that an Explicit axis splits, the result would otherwise have no one type.
+    """
+    names = _names(x)
+    (contracted, _), _ = dimensions
+    if options.get("out_sharding") is None and any(names[axis] for axis in contracted):
+        kept = (entry for axis, entry in enumerate(names) if axis not in contracted)
+        options["out_sharding"] = jax.typeof(x).sharding.update(spec=_spec(kept))
+    return jax.lax.dot_general(x, kernel, dimensions, **options)
+
+
+class Split:
+    """How Explicit axes split a call whose examples and heads are independent.
+
+    `arrays` come with their head axes. The first has heads and the whole batch.
+    """
+
+    def __init__(self, arrays: Sequence[tuple[Array, int]], batch_rank: int) -> None:
+        meshes = [jax.typeof(x).sharding.mesh for x, _ in arrays]
+        self.mesh = next((mesh for mesh in meshes if mesh.explicit_axes), meshes[0])
+
+        # Results follow the first array, and the others where that leaves an axis whole.
+        first, head_axis = arrays[0]
+        taken = {name for names in _names(first) for name in names}
+
+        def choose(own: Names, *others: Names) -> Names:
+            chosen = own or next((n for n in others if n and taken.isdisjoint(n)), ())
+            taken.update(chosen)
+            return chosen
+
+        self._examples = [choose(*(_names(x)[a] for x, _ in arrays)) for a in range(batch_rank)]
+        self._tokens = _names(first)[batch_rank:head_axis]
+        self._heads = choose(*(_names(x)[axis] for x, axis in arrays if axis != NO_HEADS))
+
+    @property
+    def head_shards(self) -> int | None:
+        """Into how many parts the heads are split, unless XLA has a say in that."""
+        if not self.mesh.explicit_axes or self.mesh.auto_axes:
+            return None
+        return math.prod(self.mesh.shape[name] for name in self._heads)
+
+    def spec(self, rank: int, head_axis: int) -> PartitionSpec:
+        """For a result with the batch axes, the first array's tokens or none, and then heads."""
+        has_tokens = rank + head_axis > len(self._examples)
+        return _spec([*self._examples, *(self._tokens if has_tokens else []), self._heads])
+
+    def hide(self, function: Callable[..., Any], specs: Any) -> Callable[..., Any]:
+        """`function` sees no Explicit axes, and its results take `specs`.
+
+        A `shard_map` would serve too, but JAX cannot map one over an axis that is split.
+        """
+        if not self.mesh.explicit_axes:
+            return function
+        shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
+        return jax.sharding.auto_axes(
+            function, axes=self.mesh.explicit_axes, out_sharding=shardings
+        )

@@ -1,0 +1,138 @@
+"""The two kinds of back end: plain JAX, and the handlers of a native module."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jax_attn._core import sharding
+from jax_attn._dispatch.calls import Call
+from jax_attn._dispatch.operands import AXES, entries
+from jax_attn._native import modules, partitioning
+
+SYMBOLIC_WORKSPACE = "its workspace depends on the sizes within an example, and those are symbolic"
+
+
+class Xla:
+    """Tiled JAX in linear memory, with derivatives of every order."""
+
+    name = "xla"
+    platform: str | None = None
+
+    def obstacle(self, platform: str, dtype: DTypeLike, call: Call | None) -> None:
+        return None
+
+    def run(self, call: Call) -> Any:
+        if not call.has_known_sizes:
+            raise ValueError(
+                "the 'xla' back end cuts tokens into tiles, so sizes within an example cannot be "
+                "symbolic. Export one program for each padded length or, with batched, take "
+                "derivatives outside it."
+            )
+        with jax.default_matmul_precision(call.precision):
+            results = self._backward(call) if call.is_backward else self._forward(call)
+        return sharding.vary_alike((call.inputs[0], results))[1]
+
+    def _forward(self, call: Call) -> Any:
+        kernel = call.kernel
+        first, second = kernel.in_jax(call.inputs, call.data, call.spec)
+        # The backward pass reads no residual, so XLA removes these zeros.
+        unread = jax.tree.map(jnp.zeros_like, call.result_types()[2:])
+        return kernel.results(first, kernel.encode(second), *unread)
+
+    def _backward(self, call: Call) -> Any:
+        def used(inputs: Any) -> Any:
+            first, second = call.kernel.in_jax(inputs, call.data, call.spec)
+            return call.kernel.cotangents(first, None if call.cotangents[1] is None else second)
+
+        return jax.vjp(used, call.inputs)[1](call.cotangents)[0]
+
+
+def has_kernels_for(dtype: DTypeLike) -> bool:
+    return jnp.dtype(dtype) != jnp.float64
+
+
+@dataclasses.dataclass
+class Native:
+    """`module` is None where there is a `failure`, which gives the cause and its remedy."""
+
+    name: str
+    platform: str | None
+    module: Any
+    failure: str | None = None
+    gpus: Callable[[], list[int]] = list  # the ordinals of those that this process runs it on
+
+    @classmethod
+    def installed(cls, name: str, **fields: Any) -> Self:
+        """A native back end is named after its platform."""
+        try:
+            return cls(name, name, modules.load(name), **fields)
+        except modules.UnusableError as error:
+            return cls(name, name, None, f"the {name.upper()} kernels {error}", **fields)
+
+    def target(self, handler: str) -> str:
+        prefix = "jax_attn" if self.name == "cpu" else f"jax_attn_{self.name}"
+        return f"{prefix}_{handler.replace('_attention', '')}"
+
+    def architectures(self) -> list[int]:
+        """Of the code that each GPU runs. It raises for one that the build does not cover."""
+        return [self.module.code_architecture(gpu) for gpu in self.gpus()]
+
+    def obstacle(self, platform: str, dtype: DTypeLike, call: Call | None) -> str | None:
+        if not has_kernels_for(dtype):
+            return f"its kernels take float32, bfloat16 and float16, not {jnp.dtype(dtype)}"
+        if self.failure is not None:
+            return self.failure
+        if platform != self.platform:
+            return f"the program is being compiled for {platform}"
+        try:
+            self.architectures()
+        except RuntimeError as error:
+            return str(error)
+        return None if call is None else call.kernel.adapters[self.name].obstacle(self, call)
+
+    def run(self, call: Call) -> Any:
+        return call.kernel.adapters[self.name].run(self, call)
+
+    def custom_call(
+        self, call: Call, descriptors: Mapping[str, Any], workspace_words: int | None = None
+    ) -> Any:
+        """An empty buffer stands for an array that is absent.
+
+        A workspace, of so many words for each example and group of heads, is the first result.
+        """
+        # Without the axes that made a grid of a sequence or image, the reshapes around the call
+        # cancel. Otherwise XLA would copy every bfloat16 operand to add them.
+        extents, batch, types = call.extents, call.batch, call.result_types()
+        grids = [sizes for name, sizes in extents.items() if name[0] == "*"]
+        unit = next((a for a in range(AXES - 1) if any(g[a] != 1 for g in grids)), AXES - 1)
+        grid_axes = AXES - unit
+
+        def buffer(operand: Any, x: Any) -> tuple[Any, int]:
+            if x is None:
+                return jnp.zeros((*batch, 0), jnp.float32), sharding.NO_HEADS
+            shape = (*batch, *operand.shape(extents, grid_axes))
+            x = x.update(shape=shape) if isinstance(x, jax.ShapeDtypeStruct) else x.reshape(shape)
+            return x, operand.head_axis(grid_axes)
+
+        given = entries(call.inputs, call.data)
+        if call.is_backward:
+            given += [e for e in entries(call.saved) if e[0].is_saved] + entries(call.cotangents)
+        results = [buffer(*entry) for entry in entries(types)]
+        if workspace_words is not None:
+            workspace = jax.ShapeDtypeStruct((*batch, workspace_words), jnp.uint32)
+            results.insert(0, (workspace, sharding.NO_HEADS))
+        rule = self.module.BufferRule(grid_axes=grid_axes, has_groups=bool(call.partition.groups))
+        attributes = {name: x.attributes() for name, x in {**descriptors, "buffers": rule}.items()}
+        outputs = partitioning.custom_call(
+            self.target(call.name),
+            call.partition,
+            [buffer(*entry) for entry in given],
+            results,
+            attributes | {"version": self.module.version},
+        )
+        pairs = zip(outputs[-len(types) :], types, strict=True)
+        return types._make(None if t is None else x.reshape(t.shape) for x, t in pairs)

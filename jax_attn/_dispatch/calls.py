@@ -1,0 +1,136 @@
+"""A kernel, one call of it, and what a back end must offer to run that."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, Protocol
+
+import jax
+from jax import Array, ShapeDtypeStruct
+from jax.typing import DTypeLike
+
+from jax_attn._core.dtypes import sum_dtype
+from jax_attn._dispatch.operands import Extents, Operand, batch_of, declared, extents_of, map_group
+from jax_attn._native.partitioning import Partition
+
+BackendName = Literal["cpu", "cuda", "xla"]
+
+STATIC = {"static": True}
+
+
+class Adapter(NamedTuple):
+    """How one native module runs one kernel. Both are called with `(backend, call)`."""
+
+    run: Callable[..., Any]
+    obstacle: Callable[..., str | None] = lambda backend, call: None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """A function from `inputs` and `data`, under a hashable spec, to two differentiable outputs.
+
+    Attributes:
+        inputs: The group that has gradients. Its first array has heads, and the whole batch.
+        data: The group that has none.
+        results: The two that hold the outputs, and then any residuals for the backward pass.
+        cotangents: Of the outputs. Most losses leave the second unused, and then it is absent.
+        token_axes: The axes along which examples may differ in size.
+        in_jax: The outputs from `(inputs, data, spec)`. It also gives all higher derivatives.
+        adapters: By the name of each native back end.
+        has_residuals: Whether training on these inputs writes the further results.
+        result_extents: From the inputs' extents and the spec, those that only results have.
+        encode: From the second output to the second result, and `decode` back.
+    """
+
+    name: str
+    inputs: Any
+    data: Any
+    results: Any
+    cotangents: Any
+    token_axes: tuple[str, ...]
+    in_jax: Callable[..., tuple[Array, Array]]
+    adapters: Mapping[str, Adapter]
+    has_residuals: Callable[[Any], bool] = lambda inputs: True
+    result_extents: Callable[[Extents, Any], Extents] = lambda extents, spec: {}
+    encode: Callable[[Array], Array] = lambda x: x
+    decode: Callable[[Array], Array] = lambda x: x
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def pass_names(self) -> tuple[str, str]:
+        return f"{self.name}_attention_forward", f"{self.name}_attention_backward"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A forward pass or, with `saved` results and `cotangents`, a backward pass.
+
+    Lowering and the backward pass may come after the caller's context, so this keeps what they
+    need of it. Until lowering it holds no sizes but its arrays', which may be symbolic.
+    """
+
+    inputs: Any
+    data: Any
+    kernel: Kernel = dataclasses.field(metadata=STATIC)
+    spec: Any = dataclasses.field(metadata=STATIC)
+    operation: str = dataclasses.field(metadata=STATIC)  # its public name
+    backend: str | None = dataclasses.field(metadata=STATIC)
+    precision: str | None = dataclasses.field(metadata=STATIC)  # `jax.default_matmul_precision`
+    head_shards: int | None = dataclasses.field(default=None, metadata=STATIC)  # if types tell
+    partition: Partition = dataclasses.field(default=Partition(), metadata=STATIC)
+    trains: bool = dataclasses.field(default=False, metadata=STATIC)
+    saved: Any = None
+    cotangents: Any = None
+
+    replace = dataclasses.replace
+
+    @property
+    def is_backward(self) -> bool:
+        return self.cotangents is not None
+
+    @property
+    def name(self) -> str:
+        return self.kernel.pass_names()[self.is_backward]
+
+    @property
+    def dtype(self) -> Any:
+        return self.inputs[0].dtype
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return batch_of(self.inputs)
+
+    @property
+    def extents(self) -> Extents:
+        extents = extents_of(self.inputs)
+        return extents | self.kernel.result_extents(extents, self.spec)
+
+    @property
+    def has_known_sizes(self) -> bool:
+        """Within an example."""
+        return not any(map(jax.export.is_symbolic_dim, jax.tree.leaves(self.extents)))
+
+    def result_types(self) -> Any:
+        """A group: the kernel's results, or backwards its inputs' gradients."""
+
+        def type_of(operand: Operand, _: object = None) -> ShapeDtypeStruct:
+            dtype = self.dtype if operand.dtype == "activation" else sum_dtype(self.dtype)
+            return ShapeDtypeStruct((*self.batch, *operand.shape(extents)), dtype)
+
+        extents, results = self.extents, self.kernel.results
+        if self.is_backward:
+            return map_group(type_of, self.inputs)
+        has_all = self.trains and self.kernel.has_residuals(self.inputs)
+        return results(*map(type_of, declared(results)[: None if has_all else 2]))
+
+
+class Backend(Protocol):
+    name: str  # by which `backend=` asks for it
+    platform: str | None  # on which `backend=None` may choose it, or None for all
+
+    def obstacle(self, platform: str, dtype: DTypeLike, call: Call | None) -> str | None:
+        """Why it cannot run this call or, without one, any of this dtype."""
+
+    def run(self, call: Call) -> Any:
+        """A group like `call.result_types()`."""

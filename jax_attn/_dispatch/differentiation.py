@@ -1,0 +1,102 @@
+"""The one way from an operation to a back end.
+
+The `"xla"` back end is plain JAX, and is differentiated as such when it is asked for by name.
+Every other call goes through a forward and a backward primitive under one `jax.custom_vjp`.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.interpreters import ad
+
+from jax_attn._core import sharding
+from jax_attn._core.dtypes import matmul_precision
+from jax_attn._dispatch import primitives
+from jax_attn._dispatch.backends import has_kernels_for
+from jax_attn._dispatch.calls import Call, Kernel
+from jax_attn._dispatch.operands import map_group, present
+from jax_attn._dispatch.selection import XLA
+
+Outputs = tuple[Array, Array]
+
+
+def run_kernel(
+    kernel: Kernel, inputs: Any, data: Any, spec: Hashable, operation: str, backend: str | None
+) -> Outputs:
+    inputs, data = sharding.vary_alike((inputs, data))
+    if backend is None and not has_kernels_for(inputs[0].dtype):
+        backend = XLA.name
+    call = Call(inputs, data, kernel, spec, operation, backend, matmul_precision())
+    split = _split(call)
+    # Within a shard_map, JAX mistypes what is saved while the Explicit axes are hidden. The
+    # custom_vjp saves nothing there.
+    if backend == XLA.name and not (split.mesh.manual_axes and split.mesh.explicit_axes):
+        # The primitive waits for known sizes, which `batched` will give it.
+        results = _forward(call, XLA.run if call.has_known_sizes else primitives.bind)
+        return _outputs(call, checkpoint_name(results, operation))
+    return _differentiable(inputs, call.replace(inputs=None, head_shards=split.head_shards))
+
+
+def _split(call: Call) -> sharding.Split:
+    arrays = [(x, operand.head_axis()) for operand, x in present(call.inputs, call.data)]
+    return sharding.Split(arrays, len(call.batch))
+
+
+def _over_batch(call: Call) -> Call:
+    return jax.tree.map(
+        lambda x: jnp.broadcast_to(x, call.batch + x.shape[len(call.batch) :]), call
+    )
+
+
+def _sum_like(gradient: Array, x: Array) -> Array:
+    shared = [axis for axis, size in enumerate(x.shape) if size != gradient.shape[axis]]
+    if not shared:
+        return gradient
+    # On a CPU, jax 0.10 takes 20 times as long for a sum over leading axes as for this product.
+    ones = jnp.ones([gradient.shape[axis] for axis in shared], gradient.dtype)
+    axes = (list(range(len(shared))), shared)
+    return jnp.tensordot(ones, gradient, axes, precision="highest").reshape(x.shape)
+
+
+def _outputs(call: Call, results: Any) -> Outputs:
+    return results[0], call.kernel.decode(results[1])
+
+
+def _forward(call: Call, run: Callable[[Call], Any] = primitives.bind) -> Any:
+    split = _split(call)
+    specs = map_group(
+        lambda operand, t: split.spec(t.ndim, operand.head_axis()), call.result_types()
+    )
+    return split.hide(lambda call: run(_over_batch(call)), specs)(call)
+
+
+@jax.custom_vjp
+def _differentiable(inputs: Any, others: Call) -> Outputs:
+    return _outputs(others, _forward(others.replace(inputs=inputs)))
+
+
+def _forward_rule(inputs: Any, others: Call) -> tuple[Outputs, Call]:
+    call = custom_vjp_primal_tree_values(others.replace(inputs=inputs, trains=True))
+    saved = checkpoint_name(_forward(call), call.operation)
+    return _outputs(call, saved), call.replace(saved=saved)
+
+
+def _backward_rule(call: Call, given: tuple[Any, Any]) -> tuple[Any, None]:
+    def run(call: Call) -> Any:
+        return jax.tree.map(_sum_like, primitives.bind(_over_batch(call)), call.inputs)
+
+    first, second = given
+    cotangents = call.kernel.cotangents(
+        ad.zeros_like_aval(first.aval) if isinstance(first, SymbolicZero) else first,
+        None if isinstance(second, SymbolicZero) else second,
+    )
+    specs = jax.tree.map(lambda x: jax.typeof(x).to_ct_aval().sharding.spec, call.inputs)
+    return _split(call).hide(run, specs)(call.replace(cotangents=cotangents)), None
+
+
+_differentiable.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)

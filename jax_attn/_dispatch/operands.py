@@ -1,0 +1,89 @@
+"""How a kernel declares its arrays.
+
+A *group* is a named tuple whose fields are annotated with an `Operand`, in the order of a handler's
+buffers. A field with the default None is optional. Batching, sharding, `batched`, result types and
+the custom call read these declarations, and `tools/operands.py` writes them out for the handlers.
+
+Every array starts with the batch axes, parameters included, so mapping a call only ever changes
+those. One that all examples share may come with sizes of 1 there.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from jax_attn._core.sharding import NO_HEADS
+
+# Sequences and images are grids whose first axes have length 1.
+AXES = 3
+
+# By axis: a size, or a grid's sizes.
+Extents = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One array.
+
+    Attributes:
+        axes: Of one example. Each is a number, a name, or `*name` for the axes of a grid. A name
+            has one extent throughout a call. Devices may split `heads` and `kv_heads`.
+        dtype: "activation" is the first input's, and "sum" the one in which that is summed.
+        padding: What `batched` puts beyond an example's end. A "mask" is False there, and is made
+            up if the call has none.
+        struct: The C++ type that holds the last axis.
+        is_saved: Whether the backward pass reads this result.
+    """
+
+    axes: str
+    dtype: Literal["activation", "sum", "bool", "int32", "uint32"] = "activation"
+    padding: Literal["any", "zero", "mask"] = "any"
+    struct: str | None = None
+    is_saved: bool = True
+
+    def names(self, grid_axes: int = AXES) -> list[str]:
+        """One for each axis."""
+        return [n for n in self.axes.split() for _ in range(grid_axes if n[0] == "*" else 1)]
+
+    def head_axis(self, grid_axes: int = AXES) -> int:
+        names = self.names(grid_axes)
+        return next((a - len(names) for a, n in enumerate(names) if "heads" in n), NO_HEADS)
+
+    def extents(self, shape: tuple[Any, ...]) -> Extents:
+        found: Extents = {}
+        for name, size in zip(names := self.names(), shape[-len(names) :], strict=True):
+            found[name] = (*found.get(name, ()), size) if name[0] == "*" else size
+        return found
+
+    def shape(self, extents: Mapping[str, Any], grid_axes: int = AXES) -> tuple[Any, ...]:
+        """Of one example, with the last `grid_axes` axes of each grid."""
+        sizes: Any = ((n, int(n) if n.isdigit() else extents[n]) for n in self.axes.split())
+        return tuple(s for n, size in sizes for s in (size[-grid_axes:] if n[0] == "*" else [size]))
+
+
+def declared(group: type) -> list[Operand]:
+    return [annotation.__metadata__[0] for annotation in group.__annotations__.values()]
+
+
+def entries(*groups: Any) -> list[tuple[Operand, Any]]:
+    """Each array, or None, after its declaration."""
+    return [pair for g in groups for pair in zip(declared(type(g)), g, strict=True)]
+
+
+def present(*groups: Any) -> list[tuple[Operand, Any]]:
+    return [(operand, x) for operand, x in entries(*groups) if x is not None]
+
+
+def map_group(function: Any, group: Any) -> Any:
+    """Gives `function(operand, x)` for each array that is present."""
+    return group._make(None if x is None else function(operand, x) for operand, x in entries(group))
+
+
+def batch_of(inputs: Any) -> tuple[int, ...]:
+    return inputs[0].shape[: -len(declared(type(inputs))[0].names())]
+
+
+def extents_of(group: Any) -> Extents:
+    return {
+        n: size for operand, x in present(group) for n, size in operand.extents(x.shape).items()
+    }

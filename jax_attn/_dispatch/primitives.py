@@ -1,0 +1,107 @@
+"""A JAX primitive for each pass of a kernel, whose back end is chosen when it is lowered."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jax_attn._core import sharding
+from jax_attn._dispatch import selection
+from jax_attn._dispatch.calls import Call
+from jax_attn._dispatch.operands import present
+from jax_attn._native import partitioning
+
+
+def bind(call: Call) -> Any:
+    """Gives a group like `call.result_types()`. All arrays must have the same batch axes."""
+    leaves, tree = jax.tree.flatten(call)
+    results = _primitive(call.name).bind(*leaves, tree=tree)
+    return jax.tree.unflatten(jax.tree.structure(call.result_types()), results)
+
+
+def _bind_flat(leaves: Sequence[Array], tree: Any) -> list[Array]:
+    return jax.tree.leaves(bind(tree.unflatten(leaves)))
+
+
+_compiled = jax.jit(_bind_flat, static_argnums=1)
+
+
+def _run_eagerly(*leaves: Array, tree: Any) -> list[Array]:
+    # On finding a NaN, jit would call the function again without compiling, and so end here.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = _compiled(leaves, tree)
+    for kind, test in {"nan": jnp.isnan, "inf": jnp.isinf}.items():
+        if jax.config.values[f"jax_debug_{kind}s"] and any(test(x).any() for x in results):
+            name = tree.unflatten(leaves).name
+            raise FloatingPointError(f"invalid value ({kind}) encountered in {name}")
+    return results
+
+
+def _evaluate_abstractly(*avals: Any, tree: Any) -> list[Any]:
+    types = jax.tree.leaves(tree.unflatten(avals).result_types())
+    return [sharding.abstract_like(avals[0], result) for result in types]
+
+
+def _batch(
+    axis: Any, leaves: Sequence[Any], dims: Sequence[int | None], *, tree: Any
+) -> tuple[list[Array], list[int | None]]:
+    mapped = any(dim is not None for dim in dims)
+    if mapped:
+        pairs = zip(leaves, dims, strict=True)
+        leaves = [batching.bdim_at_front(leaf, dim, axis.size) for leaf, dim in pairs]
+    results = _bind_flat(sharding.vary_alike(leaves), tree)
+    return results, [0 if mapped else None] * len(results)
+
+
+def _differentiate(leaves: Sequence[Any], tangents: Sequence[Any], *, tree: Any) -> Any:
+    """For derivatives of gradients. The values still come from the kernel."""
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def in_jax(*moved: Array) -> list[Array]:
+        operands = dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))
+        return jax.tree.leaves(selection.XLA.run(tree.unflatten(operands.values())))
+
+    _, changes = jax.jvp(in_jax, [leaves[i] for i in moving], [tangents[i] for i in moving])
+    return _bind_flat(leaves, tree), changes
+
+
+def _partition(context: mlir.LoweringRuleContext, call: Call) -> partitioning.Partition:
+    first, extents = call.inputs[0], call.extents
+    if first.size == 0 or any(
+        map(jax.export.is_symbolic_dim, (*call.batch, *jax.tree.leaves(extents)))
+    ):
+        return partitioning.Partition()
+    shared = next((x for operand, x in present(call.inputs) if "kv_heads" in operand.axes), first)
+    # When decoding, gathering the queries costs less than repeating the keys.
+    whole_heads = extents["kv_heads"] if shared.size > first.size else None
+    return partitioning.plan(
+        context, len(call.batch), extents["heads"], call.head_shards, whole_heads
+    )
+
+
+def _lower(platform: str, context: mlir.LoweringRuleContext, *values: Any, tree: Any) -> Any:
+    def run(*leaves: Array) -> list[Array]:
+        call = tree.unflatten(leaves)
+        backend = selection.choose(call.backend, platform, call.dtype, call)
+        return jax.tree.leaves(backend.run(call.replace(partition=_partition(context, call))))
+
+    return mlir.lower_fun(run)(context, *values)
+
+
+@functools.cache
+def _primitive(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(_run_eagerly)
+    primitive.def_abstract_eval(_evaluate_abstractly)
+    batching.fancy_primitive_batchers[primitive] = _batch
+    ad.primitive_jvps[primitive] = _differentiate
+    for platform in ("cpu", "cuda", None):
+        lower = functools.partial(_lower, platform or "another platform")
+        mlir.register_lowering(primitive, lower, platform=platform)
+    return primitive

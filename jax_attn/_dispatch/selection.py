@@ -1,0 +1,76 @@
+"""Which back end serves a call, and why another cannot."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any, get_args
+
+import jax
+from jax.typing import DTypeLike
+
+from jax_attn._dispatch.backends import Native, Xla, has_kernels_for
+from jax_attn._dispatch.calls import Backend, BackendName, Call
+from jax_attn._native import modules
+
+# They load on import, since a process that only runs an exported program never lowers a call.
+CPU = Native.installed("cpu")
+CUDA = Native.installed("cuda", gpus=modules.gpu_ordinals)
+XLA = Xla()
+
+_backends: list[Backend] = [CPU, CUDA, XLA]
+_warned: set[str] = set()
+
+
+@contextlib.contextmanager
+def using(*backends: Backend) -> Iterator[None]:
+    """Chooses among these, the first preferred. What JAX has compiled already stays as it is."""
+    previous, _backends[:] = list(_backends), backends
+    try:
+        yield
+    finally:
+        _backends[:] = previous
+
+
+def natives(platform: str | None = None) -> list[Native]:
+    """Those for a platform, or all."""
+    return [b for b in _backends if isinstance(b, Native) and platform in (None, b.platform)]
+
+
+def check_name(backend: object) -> None:
+    if backend is not None and not (isinstance(backend, str) and backend in get_args(BackendName)):
+        raise ValueError(
+            f"backend must be 'cpu', 'cuda', 'xla' or None, got {backend!r}. "
+            "None chooses the fastest for the device."
+        )
+
+
+def platform_of(device: Any = None) -> str:
+    """By the name that lowering uses. The default is JAX's default device."""
+    device = device or jax.local_devices()[0]
+    return "cuda" if device in modules.gpus() else device.platform
+
+
+def choose(name: str | None, platform: str, dtype: DTypeLike, call: Call | None = None) -> Backend:
+    """The first of that name, or else for that platform, that can run."""
+    if name is None and not has_kernels_for(dtype):
+        return XLA
+    reasons: list[str] = []
+    for backend in _backends:
+        if backend.name != name and (name or backend.platform not in (platform, None)):
+            continue
+        if (reason := backend.obstacle(platform, dtype, call)) is not None:
+            reasons.append(reason)
+            continue
+        if reasons and reasons[0] not in _warned:
+            _warned.add(reasons[0])
+            warnings.warn(
+                f"jax_attn is using its slower {backend.name!r} back end on {platform}: "
+                f"{reasons[0]}. Pass backend={backend.name!r} to choose it without this warning.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return backend
+    raise ValueError(
+        f"backend={name!r} cannot run: {reasons[0]}. "
+        "backend=None chooses one that can, and backend='xla' runs everywhere."
+    )

@@ -1,0 +1,7 @@
+"""The kernels. Each has its operands, its form in plain JAX and its ways to the native modules."""
+
+from jax_attn._kernels.local.kernel import LOCAL
+from jax_attn._kernels.self_referential.kernel import RECURRENCE
+
+KERNELS = (LOCAL, RECURRENCE)
+PASSES = [name for kernel in KERNELS for name in kernel.pass_names()]

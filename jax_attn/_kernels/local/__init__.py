@@ -1,0 +1,1 @@
+"""Local attention, which serves windowed and neighborhood attention alike."""

@@ -1,0 +1,70 @@
+"""Local attention's way to `cuda/local/`."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_attn._dispatch.backends import SYMBOLIC_WORKSPACE, Native
+from jax_attn._dispatch.calls import Call
+from jax_attn._dispatch.operands import AXES, Operand, map_group
+from jax_attn._kernels.local import native
+
+# The values of `jax.default_matmul_precision` that ask for no more than TF32 gives.
+_TF32_SUFFICES = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
+
+
+def _sizes(call: Call) -> dict[str, Any]:
+    sizes = {name.lstrip("*"): size for name, size in call.extents.items()}
+    return {"bias_shape": (0,) * AXES, "additional": 0} | sizes
+
+
+def obstacle(backend: Native, call: Call) -> str | None:
+    module, sizes = backend.module, _sizes(call)
+    if call.dtype != jnp.float16 and any(a < 80 for a in backend.architectures()):
+        return (
+            "attention kernels built for sm_75 take float16 alone; use that, or on a newer GPU "
+            "reinstall jax_attn with its architecture in JAX_ATTN_CUDA_ARCHS"
+        )
+    if not call.has_known_sizes:
+        return SYMBOLIC_WORKSPACE
+    if max(sizes["head_dim"], sizes["value_dim"]) > module.max_dim:
+        return f"its kernels take a head_dim up to {module.max_dim}"
+    queries = [*sizes["queries"], sizes["heads"] // sizes["kv_heads"]]
+    grids = (queries, sizes["keys"], sizes["bias_shape"], [sizes["additional"]])
+    if any(math.prod(max(size, 1) for size in grid) > module.max_tokens for grid in grids):
+        return f"its kernels take up to {module.max_tokens:,} tokens for one key head"
+    return None
+
+
+def _widened(call: Call, step: int) -> Call:
+    """Pads with zeros, so that every vector starts where an asynchronous copy can."""
+
+    def widen(operand: Operand, x: Array) -> Array:
+        missing = -x.shape[-1] % step if operand.axes.endswith("_dim") else 0
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x
+
+    groups = {"inputs": call.inputs, "saved": call.saved, "cotangents": call.cotangents}
+    return call.replace(**{name: map_group(widen, g) for name, g in groups.items() if g})
+
+
+def run(backend: Native, call: Call) -> Any:
+    module, partition, types = backend.module, call.partition, call.result_types()
+    call = native.with_segments(_widened(call, module.dim_step))
+    is_exact = call.precision not in _TF32_SUFFICES
+    for gpu in backend.gpus():
+        module.load_local_kernels(gpu, getattr(module.Element, call.dtype.name), is_exact)
+    descriptors = native.descriptors(module, call.spec)
+    descriptors["launch"] = module.LaunchRule(exact_float32=is_exact, trains=call.trains)
+    examples, sizes = math.prod(call.batch) * (partition.groups or 1), _sizes(call)
+    words = module.local_workspace_words(
+        rules=[descriptors[f"axis{a}"] for a in range(AXES)],
+        has_globals=call.data.global_mask is not None,
+        is_backward=call.is_backward,
+        examples=-(-examples // partition.devices) if isinstance(examples, int) else None,
+        **sizes | {name: partition.heads_in_group(sizes[name]) for name in ("heads", "kv_heads")},
+    )
+    results = backend.custom_call(call, descriptors, words)
+    return jax.tree.map(lambda x, t: x[..., : t.shape[-1]], results, types)

@@ -1,0 +1,42 @@
+"""What both native modules take for local attention."""
+
+import dataclasses
+from types import ModuleType
+from typing import Any
+
+import jax.numpy as jnp
+
+from jax_attn._core import dropout
+from jax_attn._dispatch.calls import Call
+from jax_attn._dispatch.operands import AXES
+from jax_attn._kernels.local import segments
+from jax_attn._kernels.local.operands import LocalSpec
+
+
+def descriptors(module: ModuleType, spec: LocalSpec) -> dict[str, Any]:
+    scoring = spec.scoring
+    axes = {
+        f"axis{a}": module.AxisRule(
+            **dataclasses.asdict(spec.axes[a]), dilation=max(head[a] for head in spec.dilations)
+        )
+        for a in range(AXES)
+    }
+    score = module.ScoreRule(
+        scale=scoring.scale,
+        softcap=scoring.softcap or 0.0,
+        dropout_threshold=dropout.threshold(scoring.dropout_rate),
+        dropout_gain=1 / (1 - scoring.dropout_rate),
+    )
+    return {**axes, "score": score}
+
+
+def with_segments(call: Call) -> Call:
+    """Gives them their bounds, and ids of 32 bits."""
+    data, ids = call.data, call.data.segment_ids
+    if ids is not None and segments.may_save_work(call.spec, ids.shape[-1]):
+        data = data._replace(segment_bounds=segments.bounds(ids, data.token_mask))
+    if ids is not None and ids.dtype != jnp.int32:
+        # A cast could make two ids equal, and their ranks cannot be.
+        ranks = jnp.vectorize(jnp.searchsorted, signature="(n),(n)->(n)")(jnp.sort(ids), ids)
+        data = data._replace(segment_ids=ranks.astype(jnp.int32))
+    return call.replace(data=data)

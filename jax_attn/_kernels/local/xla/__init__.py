@@ -1,0 +1,1 @@
+"""Local attention in plain JAX."""

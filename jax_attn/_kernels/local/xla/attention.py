@@ -1,0 +1,140 @@
+"""Local attention: windows, global tokens and additional keys, merged into one softmax."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_attn._core import dropout
+from jax_attn._core.dtypes import sum_dtype
+from jax_attn._core.loops import over_examples
+from jax_attn._dispatch.operands import AXES, batch_of
+from jax_attn._kernels.local import segments
+from jax_attn._kernels.local.operands import Frame, LocalData, LocalInputs, LocalSpec
+from jax_attn._kernels.local.xla.global_tokens import add_global_tokens
+from jax_attn._kernels.local.xla.isolation import screen
+from jax_attn._kernels.local.xla.softmax import Keys, Queries, attend_to_all, merge, normalize, take
+from jax_attn._kernels.local.xla.windows import attend_in_segments, attend_in_windows
+
+
+def local_attention(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tuple[Array, Array]:
+    rows, dtype = inputs.query.shape[:-1], inputs.query.dtype
+    shape = (*rows, inputs.value.shape[-1])
+    if inputs.query.size == 0:
+        return jnp.zeros(shape, dtype), jnp.full(rows, -jnp.inf, sum_dtype(dtype))
+    one_example = functools.partial(_attend_example, spec=spec)
+    out, lse = over_examples(one_example, len(batch_of(inputs)))(inputs, data)
+    return out.reshape(shape).astype(dtype), lse.reshape(rows)
+
+
+def _positions(grid: tuple[int, ...], origin: Array) -> Array:
+    """`[axes, tokens]`."""
+    return jnp.indices(grid, jnp.int32).reshape(AXES, -1) + origin[:, None]
+
+
+def _tokens_at(positions: Array, period: Array) -> tuple[Array, ...]:
+    """By axis, as dropout counts them."""
+    period = period[:, None]
+    return tuple(jnp.where(period > 0, positions % jnp.maximum(period, 1), positions))
+
+
+def _vectors(x: Array, real: Array) -> Array:
+    """`[tokens, heads, dim]`, with zeros for padding, since a weight of 0 would not hide a NaN.
+
+    Widened here so that gradients are summed in float32.
+    """
+    x = x.reshape(-1, *x.shape[-2:]).astype(sum_dtype(x.dtype))
+    return jnp.where(real[:, None, None], x, 0)
+
+
+def _keys_and_values(keys: Array, values: Array, real: Array) -> tuple[Array, Array, Array]:
+    return screen(_vectors(keys, real), _vectors(values, real))
+
+
+def _codes(data: LocalData, side: int, position: tuple[Array | int, ...]) -> Array | None:
+    if data.dropout_seeds is None:
+        return None
+    return dropout.token_codes(data.dropout_seeds[:, side], position)
+
+
+def _additional_keys(vectors: Array, values: Array, data: LocalData) -> Keys:
+    real = jnp.ones(len(vectors), bool) if data.additional_mask is None else data.additional_mask
+    codes = _codes(data, 1, (dropout.ADDITIONAL_PLANE, 0, jnp.arange(len(vectors))))
+    return Keys(*_keys_and_values(vectors, values, real), real, None, None, codes)
+
+
+def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tuple[Array, Array]:
+    query_grid, key_grid = inputs.query.shape[:AXES], inputs.key.shape[:AXES]
+    frames = data.frames
+    if frames is None:
+        frames = jnp.asarray(list(map(Frame.whole, query_grid, key_grid)), jnp.int32)
+    # Given constant frames, XLA would spend its compile time folding masks as long as the input.
+    frames = jax.lax.optimization_barrier(frames)
+    query_origin, key_origin, extent, period = frames.T
+    query_at, key_at = _positions(query_grid, query_origin), _positions(key_grid, key_origin)
+
+    real_keys = ((key_at >= 0) & (key_at < extent[:, None])).all(0)
+    if data.token_mask is not None:
+        real_keys &= data.token_mask.ravel()
+    ids = None if data.segment_ids is None else data.segment_ids.ravel()
+    keys = Keys(
+        *_keys_and_values(inputs.key, inputs.value, real_keys),
+        real_keys,
+        key_at[-1] if spec.axes[-1].causal else None,
+        ids,
+        _codes(data, 1, _tokens_at(key_at, period)),
+    )
+
+    # A query takes the masks and ids of the key at its position.
+    stored_at = query_at - key_origin[:, None]
+    own_key = jnp.ravel_multi_index(tuple(stored_at), key_grid, mode="clip")
+    is_stored = ((stored_at >= 0) & (stored_at < jnp.asarray(key_grid, jnp.int32)[:, None])).all(0)
+    real = is_stored & take(real_keys, own_key)
+    queries = Queries(
+        _vectors(inputs.query, real),
+        query_at[-1],
+        take(ids, own_key),
+        _codes(data, 0, _tokens_at(query_at, period)),
+    )
+
+    window_keys = keys._replace(positions=None)
+    if data.global_mask is not None:
+        is_global_key = real_keys & data.global_mask.ravel()
+        window_keys = window_keys._replace(real=real_keys & ~is_global_key)
+    in_windows = functools.partial(
+        attend_in_windows,
+        queries,
+        window_keys,
+        inputs.bias,
+        frames,
+        data.dilations,
+        query_grid,
+        key_grid,
+    )
+    if ids is not None and segments.may_save_work(spec, len(ids)):
+        partial = attend_in_segments(in_windows, spec, segments.bounds(ids, real_keys))
+    else:
+        partial = in_windows(spec)
+
+    if data.global_mask is not None:
+        is_global = real & take(is_global_key, own_key)
+        their_keys = keys
+        if inputs.global_query is not None:
+            assert inputs.global_key is not None
+            assert inputs.global_value is not None
+            theirs = _vectors(inputs.global_query, is_global)
+            queries = queries._replace(
+                vectors=jnp.where(is_global[:, None, None], theirs, queries.vectors)
+            )
+            k, v, is_bad = _keys_and_values(inputs.global_key, inputs.global_value, real_keys)
+            their_keys = keys._replace(vectors=k, values=v, is_bad=is_bad)
+        partial = add_global_tokens(
+            partial, queries, is_global, keys, is_global_key, their_keys, spec.scoring
+        )
+
+    if inputs.additional_keys is not None and len(inputs.additional_keys) > 0:
+        assert inputs.additional_values is not None
+        additional = _additional_keys(inputs.additional_keys, inputs.additional_values, data)
+        partial = merge(partial, attend_to_all(queries, additional, spec.scoring))
+    return normalize(partial, real)

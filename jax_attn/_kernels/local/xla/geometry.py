@@ -1,0 +1,89 @@
+"""One axis of a grid, cut into tiles. The terms are those of `common/window.h`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int32
+
+from jax_attn._core.loops import ceil_div
+from jax_attn._kernels.local.operands import Axis
+
+
+def key_ranks(rule: Axis, rank: Array, members: Array) -> tuple[Array, Array]:
+    """The half-open interval of ranks that the query of `rank` sees in a group of `members`."""
+    if not rule.shifts:
+        after = rule.span - rule.before
+        return jnp.maximum(rank - rule.before, 0), jnp.minimum(rank + after, members)
+    first = rank - rank % rule.stride
+    if rule.causal:
+        return jnp.maximum(jnp.minimum(first + rule.stride, members) - rule.span, 0), rank + 1
+    begin = jnp.minimum(first + rule.stride // 2 - rule.before, members - rule.span).clip(min=0)
+    return begin, jnp.minimum(begin + rule.span, members)
+
+
+class Halo(NamedTuple):
+    keys: Int32[Array, " halo"]  # indices into the buffer, wherever any query sees them
+    in_window: Bool[Array, "tile halo"]
+    bias_index: Int32[Array, "tile halo"]
+
+
+class TiledAxis(NamedTuple):
+    """Query `(piece * tile + offset) * groups + group` is in tile `piece * groups + group`."""
+
+    rule: Axis
+    queries: int
+    keys: int
+    tile: int
+    tiles: int
+    halo_size: int
+    dilation: Any  # traced where it differs between heads, and then so is `groups`
+    groups: Any
+
+    @classmethod
+    def of(
+        cls, rule: Axis, dilations: Sequence[int], queries: int, keys: int, largest_tile: int
+    ) -> Self:
+        """Tiles that suit each of `dilations`, set for the first."""
+        groups = [min(dilation, queries) for dilation in dilations]
+        tile = min(ceil_div(queries, g * ceil_div(queries, g * largest_tile)) for g in groups)
+        tiles = max(g * ceil_div(queries, g * tile) for g in groups)
+        halo_size = min(rule.span + tile + rule.stride - 2, ceil_div(keys, min(dilations)))
+        return cls(rule, queries, keys, tile, tiles, halo_size, dilations[0], groups[0])
+
+    def with_dilation(self, dilation: Array) -> Self:
+        return self._replace(dilation=dilation, groups=jnp.minimum(dilation, self.queries))
+
+    @property
+    def pieces(self) -> int:
+        return self.tiles // self.groups
+
+    def members(self) -> Int32[Array, "tiles tile"]:
+        """The query in each place of each tile. Those past the last are padding."""
+        piece, group = jnp.divmod(jnp.arange(self.tiles, dtype="int32")[:, None], self.groups)
+        return (
+            piece * self.tile + jnp.arange(self.tile, dtype="int32")[None]
+        ) * self.groups + group
+
+    def places(self) -> Int32[Array, " queries"]:
+        """The inverse of `members`, flattened."""
+        rank, group = jnp.divmod(jnp.arange(self.queries, dtype="int32"), self.groups)
+        return (rank // self.tile * self.groups + group) * self.tile + rank % self.tile
+
+    def halo(self, index: Array, frame: Int32[Array, "4"]) -> Halo:
+        query_origin, key_origin, extent, _ = frame
+        first_rank, group = jnp.divmod(query_origin + index % self.groups, self.dilation)
+        members = ceil_div(extent - group, self.dilation)
+        ranks = first_rank + index // self.groups * self.tile + jnp.arange(self.tile, dtype="int32")
+        # A query outside the grid is padding. As its nearest neighbour inside, it moves no halo.
+        ranks = ranks.clip(max=members - 1).clip(min=0)[:, None]
+        begin, end = key_ranks(self.rule, ranks, members)
+
+        first_stored = ceil_div(key_origin - group, self.dilation)
+        end_stored = ceil_div(key_origin + self.keys - group, self.dilation)
+        keys = jnp.maximum(begin[0], first_stored) + jnp.arange(self.halo_size, dtype="int32")
+        return Halo(
+            keys=(group + keys * self.dilation - key_origin).clip(0, self.keys - 1),
+            in_window=(begin <= keys[None]) & (keys[None] < jnp.minimum(end, end_stored)),
+            bias_index=keys[None] - ranks + self.rule.bias_center,
+        )

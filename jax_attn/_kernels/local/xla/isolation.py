@@ -1,0 +1,141 @@
+"""Keeps a NaN or an infinity from the tokens that do not see it.
+
+A product takes a whole tile, with weights of 0 for the hidden pairs, and 0 times NaN is NaN. So all
+that a product sums is made finite, forwards and backwards, and the NaN goes another way: from a
+flag on its key to the logits, where it becomes the largest float, and so to the maximum of each row
+that sees it. Its gradient returns through the softmax's total. None of this needs a branch.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jax_attn._core.sharding import vary_alike
+
+
+def _finite(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def screen(keys: Array, values: Array) -> tuple[Array, Array, Array]:
+    """Makes them finite, and tells which were not."""
+    is_bad = ~(jnp.isfinite(keys).all(-1) & jnp.isfinite(values).all(-1))
+    keys = replace(keys, ~jnp.isfinite(keys), 0.0)
+    return _with_gradient_to(keys, values), _finite(values), is_bad
+
+
+@jax.custom_jvp
+def _with_gradient_to(keys: Array, values: Array) -> Array:
+    """Backwards, hands a key's NaN to its value."""
+    return keys
+
+
+@_with_gradient_to.defjvp
+def _(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    return primals[0], tangents[0] + (0 * tangents[1]).sum(-1, keepdims=True)
+
+
+def _contract(rows: Array, columns: Array) -> Array:
+    """Einsum may transpose the scores, and `@` would gather the keys transposed."""
+    return jax.lax.dot_general(rows, columns, (((2,), (2,)), ((0,), (0,))))
+
+
+@jax.custom_jvp
+def dot_products(rows: Array, columns: Array, is_bad: Array) -> Array:
+    """Of `[heads, tokens, dim]` arrays. NaN for the columns that were not finite."""
+    return _contract(rows, jnp.where(is_bad[:, :, None], jnp.nan, columns))
+
+
+@dot_products.defjvp
+def _(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    rows, columns, is_bad = primals
+    # This way needs no second copy of the columns.
+    products = replace(_contract(rows, columns), is_bad[:, None], jnp.nan)
+    return products, _contract(tangents[0], columns) + _contract(_finite(rows), tangents[1])
+
+
+@jax.custom_jvp
+def mark(logits: Array) -> Array:
+    """Gives the largest float to NaN and +inf, and to nothing else."""
+    largest = jnp.finfo(logits.dtype).max
+    return jnp.where(
+        logits <= largest, jnp.minimum(logits, np.nextafter(largest, 0 * largest)), largest
+    )
+
+
+mark.defjvp(lambda primals, tangents: (mark(*primals), tangents[0]))
+
+
+def is_marked(row_max: Array) -> Array:
+    return row_max == jnp.finfo(row_max.dtype).max
+
+
+@jax.custom_jvp
+def replace(x: Array, where: Array, value: float) -> Array:
+    """Gradients pass as if nothing were replaced."""
+    return jnp.where(where, value, x)
+
+
+replace.defjvp(lambda primals, tangents: (replace(*primals), tangents[0]))
+
+
+def with_finite_gradient(x: Array) -> Array:
+    return _bend(x, jnp.zeros_like(x, bool), _keep, _drop_nans)
+
+
+def spoil(x: Array, where: Array) -> Array:
+    """Gives NaN. So does its gradient, unless that is 0 because the loss does not use it."""
+    where = jnp.broadcast_to(where, x.shape)
+    return replace(_bend(x, where, _spoil_nonzero, _spoil_nonzero), where, jnp.nan)
+
+
+def _keep(x: Array, where: Array) -> Array:
+    return x
+
+
+def _drop_nans(x: Array, where: Array) -> Array:
+    return _finite(x)
+
+
+def _spoil_nonzero(x: Array, where: Array) -> Array:
+    return jnp.where(where & (x != 0), jnp.nan, x)
+
+
+Bend = Callable[[Array, Array], Array]
+
+
+def _bend(x: Array, where: Array, forwards: Bend, backwards: Bend) -> Array:
+    """An identity on clean data, which JAX takes to be linear. `custom_vjp` has no forward mode."""
+    return bend.bind(*vary_alike([x, where]), ways=(forwards, backwards))
+
+
+def _apply(x: Array, where: Array, *, ways: tuple[Bend, Bend]) -> Array:
+    return ways[0](x, where)
+
+
+def _transpose(cotangent: Any, x: Any, where: Array, *, ways: tuple[Bend, Bend]) -> list[Any]:
+    return [bend.bind(ad.instantiate_zeros(cotangent), where, ways=ways[::-1]), None]
+
+
+def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[Any], **ways: Any) -> Any:
+    if all(dim is None for dim in dims):
+        return bend.bind(*operands, **ways), None
+    operands = [
+        batching.bdim_at_front(x, d, axis.size) for x, d in zip(operands, dims, strict=True)
+    ]
+    return bend.bind(*vary_alike(operands), **ways), 0
+
+
+bend = Primitive("bend")
+bend.def_impl(_apply)
+bend.def_abstract_eval(lambda x, where, ways: x)
+ad.defjvp(bend, lambda tangent, x, where, ways: bend.bind(tangent, where, ways=ways), None)
+ad.primitive_transposes[bend] = _transpose
+batching.fancy_primitive_batchers[bend] = _batch
+mlir.register_lowering(bend, mlir.lower_fun(_apply, multiple_results=False))

@@ -1,0 +1,129 @@
+"""Attention to one set of keys, in a form that merges with attention to another."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int32, UInt32
+
+from jax_attn._core import dropout
+from jax_attn._core.loops import map_chunks
+from jax_attn._kernels.local.operands import Scoring
+from jax_attn._kernels.local.xla import isolation
+
+
+class Queries(NamedTuple):
+    vectors: Float[Array, "queries heads head_dim"]
+    positions: Int32[Array, " queries"]  # along the last axis
+    segments: Int32[Array, " queries"] | None
+    codes: UInt32[Array, "queries heads"] | None
+
+
+class Keys(NamedTuple):
+    vectors: Float[Array, "keys kv_heads head_dim"]
+    values: Float[Array, "keys kv_heads value_dim"]
+    is_bad: Bool[Array, "keys kv_heads"]  # held a NaN or an infinity
+    real: Bool[Array, " keys"]
+    positions: Int32[Array, " keys"] | None  # where causality is not left to a window
+    segments: Int32[Array, " keys"] | None
+    codes: UInt32[Array, "keys heads"] | None
+
+
+class Partial(NamedTuple):
+    """Sums of weights and of weighted values, where a weight is `exp(logit - row_max)`.
+
+    `row_max` cancels out of every result, so it carries no gradient. It is marked for a query that
+    has met a NaN, whose sums are then finite and mean nothing.
+    """
+
+    sums: Float[Array, "queries heads value_dim"]
+    total: Float[Array, "queries heads"]
+    row_max: Float[Array, "queries heads"]
+
+
+def take(tokens: Any, indices: Array) -> Any:
+    """Indices out of range give some other token, which the caller must hide."""
+    return jax.tree.map(lambda x: jnp.take(x, indices, axis=0, mode="clip"), tokens)
+
+
+def _finite(row_max: Array) -> Array:
+    """A query that has seen nothing would compute -inf - -inf."""
+    return jnp.where(row_max == -jnp.inf, 0, row_max)
+
+
+def _weights(logits: Array, row_max: Array) -> Array:
+    return jnp.exp(logits - _finite(row_max))
+
+
+def _capped(scores: Array, cap: float) -> Array:
+    is_nan = jnp.isnan(scores)
+    capped = cap * jnp.tanh(isolation.replace(scores, is_nan, 0.0) / cap)
+    return isolation.replace(capped, is_nan, jnp.inf)
+
+
+def attend(
+    queries: Queries,
+    keys: Keys,
+    scoring: Scoring,
+    in_window: Bool[Array, "queries keys"] | bool = True,
+    bias: Float[Array, "heads queries keys"] | None = None,
+) -> Partial:
+    count, heads, _ = queries.vectors.shape
+    kv_heads = keys.vectors.shape[1]
+    grouped = (queries.vectors * scoring.scale).swapaxes(0, 1)
+    grouped = grouped.reshape(kv_heads, -1, grouped.shape[-1])
+    logits = isolation.dot_products(grouped, keys.vectors.swapaxes(0, 1), keys.is_bad.T)
+    logits = logits.reshape(heads, count, -1)
+    if scoring.softcap is not None:
+        logits = _capped(logits, scoring.softcap)
+    if bias is not None:
+        logits += bias
+
+    visible = in_window & keys.real[None]
+    if keys.positions is not None:
+        visible &= keys.positions[None] <= queries.positions[:, None]
+    if keys.segments is not None and queries.segments is not None:
+        visible &= keys.segments[None] == queries.segments[:, None]
+    logits = jnp.where(visible, isolation.mark(logits), -jnp.inf)
+
+    row_max = jax.lax.stop_gradient(logits).max(-1)
+    weights = _weights(logits, row_max[..., None])
+    total = weights.sum(-1)
+    if keys.codes is not None and queries.codes is not None:
+        rate = scoring.dropout_rate
+        kept = dropout.is_kept(queries.codes.T[:, :, None], keys.codes.T[:, None, :], rate)
+        weights = jnp.where(kept, weights / (1 - rate), 0)
+    sums = weights.reshape(kv_heads, -1, weights.shape[-1]) @ keys.values.swapaxes(0, 1)
+    return Partial(sums.reshape(heads, count, -1).swapaxes(0, 1), total.T, row_max.T)
+
+
+def attend_to_all(queries: Queries, keys: Keys, scoring: Scoring) -> Partial:
+    return map_chunks(
+        lambda chunk: attend(chunk, keys, scoring),
+        queries,
+        scores_per_item=queries.vectors.shape[1] * len(keys.vectors),
+        shared=keys.vectors.size + keys.values.size,
+    )
+
+
+def merge(a: Partial, b: Partial) -> Partial:
+    row_max = jnp.maximum(a.row_max, b.row_max)
+    of_a, of_b = _weights(a.row_max, row_max), _weights(b.row_max, row_max)
+    return Partial(
+        a.sums * of_a[..., None] + b.sums * of_b[..., None],
+        a.total * of_a + b.total * of_b,
+        row_max,
+    )
+
+
+def normalize(partial: Partial, real: Bool[Array, " queries"]) -> tuple[Array, Array]:
+    """The output and its log-sum-exp, which are 0 and -inf where a query sees nothing."""
+    sees = real[:, None] & (partial.total != 0)
+    total = jnp.where(sees, partial.total, 1)
+    is_spoiled = isolation.is_marked(partial.row_max)
+    out = isolation.with_finite_gradient(partial.sums) / total[..., None]
+    lse = partial.row_max + jnp.log(total)
+    return (
+        jnp.where(sees[..., None], isolation.spoil(out, is_spoiled[..., None]), 0),
+        jnp.where(sees, isolation.spoil(lse, is_spoiled), -jnp.inf),
+    )

@@ -1,0 +1,48 @@
+"""The recurrence, as dispatch sees it, and its ways to the native modules."""
+
+from typing import Any
+
+from jax_attn._dispatch.backends import SYMBOLIC_WORKSPACE, Native
+from jax_attn._dispatch.calls import Adapter, Call, Kernel
+from jax_attn._dispatch.operands import Extents
+from jax_attn._kernels.self_referential import operands, xla
+
+
+def _run(backend: Native, call: Call, workspace_words: int | None = None) -> Any:
+    rule = backend.module.RecurrenceRule(output_dim=call.spec)
+    return backend.custom_call(call, {"rule": rule}, workspace_words)
+
+
+def _run_on_cuda(backend: Native, call: Call) -> Any:
+    for gpu in backend.gpus():
+        backend.module.load_recurrence_kernels(gpu)
+    words = backend.module.recurrence_workspace_words(
+        heads=call.partition.heads_in_group(call.extents["heads"]),
+        dim=call.extents["dim"],
+        output_dim=call.spec,
+        is_backward=call.is_backward,
+    )
+    return _run(backend, call, words)
+
+
+def _obstacle_on_cuda(backend: Native, call: Call) -> str | None:
+    is_known = all(isinstance(size, int) for size in call.inputs.weights.shape[-3:])
+    return None if is_known else SYMBOLIC_WORKSPACE
+
+
+def _result_extents(extents: Extents, output_dim: int) -> Extents:
+    width = 2 * extents["dim"] + extents["columns"] + operands.RATES
+    return {"output_dim": output_dim, "residual_width": width}
+
+
+RECURRENCE = Kernel(
+    "self_referential",
+    operands.RecurrenceInputs,
+    operands.RecurrenceData,
+    operands.RecurrenceResults,
+    operands.RecurrenceCotangents,
+    token_axes=("length",),
+    in_jax=xla.self_referential_attention,
+    adapters={"cpu": Adapter(_run), "cuda": Adapter(_run_on_cuda, _obstacle_on_cuda)},
+    result_extents=_result_extents,
+)

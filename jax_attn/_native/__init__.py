@@ -1,0 +1,1 @@
+"""Loads the extension modules, and emits their custom calls."""

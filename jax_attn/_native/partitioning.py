@@ -1,0 +1,166 @@
+"""Custom calls that XLA splits between devices, over batch and heads.
+
+XLA can split a custom call along leading axes alone. So on several devices every buffer is shown as
+`[*batch, groups, ...]`, with its heads divided into the groups, in a layout that leaves its memory
+as it is. `BufferRule` in `common/descriptors.h` is the handler's side of this.
+
+`jax.experimental.custom_partitioning` could tell us the shardings, but programs that use it cannot
+be exported, and miss the persistent cache.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import sdy
+from jax.interpreters import mlir
+
+from jax_attn._core import sharding
+from jax_attn._core.sharding import NO_HEADS
+
+# An array or its type, and its axis of heads.
+Buffer = tuple[Any, int]
+
+
+class Partition(NamedTuple):
+    groups: int | None = None  # None for a call that XLA will not split
+    devices: int = 1  # over which it may
+    batch_rank: int = 0
+
+    def heads_in_group(self, heads: int) -> int:
+        """Heads that would not fill the groups are repeated until they do."""
+        return heads // math.gcd(heads, self.groups or 1)
+
+
+def _shard_counts(context: mlir.LoweringRuleContext) -> set[int]:
+    """Into how many parts XLA might split an axis."""
+    axes = context.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        sizes = [n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes]
+    elif not isinstance(axes, mlir.ShardingContext):
+        sizes = []
+    elif axes.abstract_mesh is None or axes.abstract_mesh.size != axes.num_devices:
+        return {n for n in range(1, axes.num_devices + 1) if axes.num_devices % n == 0}
+    else:
+        sizes = list(axes.abstract_mesh.axis_sizes)
+    return set(map(math.prod, itertools.product(*[(1, size) for size in sizes])))
+
+
+def plan(
+    context: mlir.LoweringRuleContext,
+    batch_rank: int,
+    heads: int,
+    head_shards: int | None,
+    whole_heads: int | None,
+) -> Partition:
+    """The fewest groups that suit every way of splitting `heads`, and repeat no `whole_heads`."""
+    counts = _shard_counts(context)
+    if counts == {1}:
+        return Partition()
+    groups = head_shards or math.lcm(*(count for count in counts if heads % count == 0))
+    return Partition(math.gcd(groups, whole_heads or groups), max(counts), batch_rank)
+
+
+class _Grouping(NamedTuple):
+    """One buffer's way into groups and back."""
+
+    partition: Partition
+    shape: tuple[int, ...]
+    head_axis: int
+
+    @property
+    def _place(self) -> int:
+        """Of the groups in memory."""
+        return 0 if self.head_axis == NO_HEADS else len(self.shape) + self.head_axis
+
+    @property
+    def grouped_shape(self) -> tuple[int, ...]:
+        shape, rank = list(self.shape), self.partition.batch_rank
+        if self.head_axis != NO_HEADS:
+            shape[self.head_axis] = self.partition.heads_in_group(shape[self.head_axis])
+        return (*shape[:rank], self.partition.groups or 1, *shape[rank:])
+
+    @property
+    def layout(self) -> list[int]:
+        """From minor to major."""
+        order = list(range(len(self.shape) + 1))
+        order.insert(self._place, order.pop(self.partition.batch_rank))
+        return order[::-1]
+
+    def group(self, x: Array) -> Array:
+        rank, groups = self.partition.batch_rank, self.partition.groups or 1
+        if self.head_axis == NO_HEADS:
+            return jnp.broadcast_to(jnp.expand_dims(x, rank), self.grouped_shape)
+        x = sharding.repeat_heads(x, self.head_axis, groups)
+        in_memory = [self.grouped_shape[axis] for axis in reversed(self.layout)]
+        return jnp.moveaxis(x.reshape(in_memory), self._place, rank)
+
+    def ungroup(self, x: Array) -> Array:
+        """Only a gradient has repeated heads, so they are summed."""
+        rank, at = self.partition.batch_rank, self._place
+        if self.head_axis == NO_HEADS:
+            return x
+        copies = x.shape[rank] * x.shape[self.head_axis] // self.shape[at]
+        x = jnp.moveaxis(x, rank, at).reshape(*self.shape[: at + 1], copies, *self.shape[at + 1 :])
+        return x.squeeze(at + 1) if copies == 1 else x.sum(at + 1)
+
+
+def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], leading: int) -> Any:
+    """The buffers share their leading axes, and no other."""
+    sizes = list(operands[0].shape[:leading])
+
+    def mapping(buffer: Any) -> Any:
+        factors = [*range(leading), *range(len(sizes), len(sizes) + buffer.ndim - leading)]
+        sizes.extend(buffer.shape[leading:])
+        return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([f]) for f in factors])
+
+    going, coming = list(map(mapping, operands)), list(map(mapping, results))
+    return sdy.OpShardingRuleAttr.get(sizes, going, coming, is_custom=True)
+
+
+# `jax.ffi.ffi_call` has no way to attach the attributes that XLA's partitioners read.
+_custom_call = Primitive("jax_attn_custom_call")
+_custom_call.multiple_results = True
+_custom_call.def_abstract_eval(
+    lambda first, *others, types, lower: [sharding.abstract_like(first, t) for t in types]
+)
+mlir.register_lowering(_custom_call, lambda context, *values, types, lower: lower(context, *values))
+
+
+def custom_call(
+    target: str,
+    partition: Partition,
+    operands: Sequence[Buffer],
+    results: Sequence[Buffer],
+    attributes: Mapping[str, Any],
+) -> Sequence[Array]:
+    arrays = [x for x, _ in operands]
+    if partition.groups is None:
+        types = [ShapeDtypeStruct(t.shape, t.dtype) for t, _ in results]
+        return jax.ffi.ffi_call(target, types)(*arrays, **attributes)
+    going = [_Grouping(partition, x.shape, axis) for x, axis in operands]
+    coming = [_Grouping(partition, t.shape, axis) for t, axis in results]
+    leading = partition.batch_rank + 1
+
+    def lower(context: mlir.LoweringRuleContext, *values: Any) -> Any:
+        extra = {"mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(leading)})}
+        if jax.config.values["jax_use_shardy_partitioner"]:
+            rule = _sharding_rule(context.avals_in, context.avals_out, leading)
+            extra["sdy.sharding_rule"] = rule
+        lowering = jax.ffi.ffi_lowering(
+            target,
+            operand_layouts=[grouping.layout for grouping in going],
+            result_layouts=[grouping.layout for grouping in coming],
+            extra_attributes=extra,
+        )
+        return lowering(context, *values, **attributes)
+
+    pairs = zip(coming, results, strict=True)
+    grouped = tuple(ShapeDtypeStruct(grouping.grouped_shape, t.dtype) for grouping, (t, _) in pairs)
+    outputs = _custom_call.bind(*map(_Grouping.group, going, arrays), types=grouped, lower=lower)
+    return list(map(_Grouping.ungroup, coming, outputs))

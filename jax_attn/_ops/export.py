@@ -1,0 +1,17 @@
+"""What `jax.export` needs to save programs that hold the kernels."""
+
+from jax.export import DisabledSafetyCheck
+
+from jax_attn._dispatch import selection
+from jax_attn._kernels import PASSES
+
+
+def export_checks() -> list[DisabledSafetyCheck]:
+    """The `disabled_checks` with which `jax.export.export` accepts the fused kernels.
+
+    JAX vouches only for its own custom calls. The exported program runs wherever the same version
+    of `jax_attn` has been imported.
+    """
+    handlers = [*PASSES, "preconditions"]
+    targets = (native.target(handler) for native in selection.natives() for handler in handlers)
+    return list(map(DisabledSafetyCheck.custom_call, targets))

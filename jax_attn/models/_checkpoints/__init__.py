@@ -1,0 +1,1 @@
+"""Reads PyTorch checkpoints: their files, configurations and weights."""

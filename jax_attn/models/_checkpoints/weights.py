@@ -1,0 +1,135 @@
+"""Fills parameters from PyTorch's tensors: all of them, or else none."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jax_attn._core.checks import Shape
+
+QKV = ("query", "key", "value")
+_MOST_NAMED = 8
+
+
+class Slot(NamedTuple):
+    """`convert` takes the `sources`, and gives the parameter's elements in order."""
+
+    parameter: nnx.Variable
+    sources: Mapping[str, Shape]
+    convert: Callable[..., np.ndarray] = np.asarray
+
+
+def same(name: str, parameter: nnx.Variable | None) -> Iterator[Slot]:
+    """For a tensor that needs no conversion."""
+    if parameter is not None:
+        yield Slot(parameter, {name: parameter.shape})
+
+
+def linear(name: str, module: Any) -> Iterator[Slot]:
+    """For `nnx.Linear` and `nnx.LinearGeneral`."""
+    outputs, inputs = (int(np.prod(n)) for n in (module.out_features, module.in_features))
+    yield Slot(module.kernel, {f"{name}.weight": (outputs, inputs)}, np.transpose)
+    if module.bias is not None:
+        yield Slot(module.bias, {f"{name}.bias": (outputs,)})
+
+
+def fused_linear(name: str, modules: Sequence[nnx.LinearGeneral]) -> Iterator[Slot]:
+    """For one linear layer whose outputs are those of each module in turn."""
+    ends = np.cumsum([math.prod(module.out_features) for module in modules]).tolist()
+    for module, start, end in zip(modules, [0, *ends], ends, strict=False):
+        for slot in linear(name, module):
+            sources = {source: (ends[-1], *shape[1:]) for source, shape in slot.sources.items()}
+            yield Slot(slot.parameter, sources, lambda x, rows=slice(start, end): x[rows].T)
+
+
+def convolution(name: str, module: nnx.Conv) -> Iterator[Slot]:
+    height, width, inputs, outputs = module.kernel.shape
+    sources = {f"{name}.weight": (outputs, inputs, height, width)}
+    yield Slot(module.kernel, sources, lambda x: x.transpose(2, 3, 1, 0))
+    yield from same(f"{name}.bias", module.bias)
+
+
+def layer_norm(name: str, module: nnx.LayerNorm) -> Iterator[Slot]:
+    yield from same(f"{name}.weight", module.scale)
+    yield from same(f"{name}.bias", module.bias)
+
+
+def attention_and_mlp(name: str, block: Any) -> Iterator[Slot]:
+    """For a block of transformers' BERT family."""
+    for role in QKV:
+        yield from linear(f"{name}.attention.self.{role}", getattr(block.attention, role))
+    yield from linear(f"{name}.attention.output.dense", block.attention.out)
+    yield from linear(f"{name}.intermediate.dense", block.mlp.hidden)
+    yield from linear(f"{name}.output.dense", block.mlp.out)
+
+
+def shapes_of(slots: Iterable[Slot]) -> dict[str, Shape]:
+    return {name: shape for slot in slots for name, shape in slot.sources.items()}
+
+
+def listed(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
+    return ", ".join(items[:_MOST_NAMED]) + more
+
+
+def as_numpy(name: str, tensor: Any) -> np.ndarray:
+    if hasattr(tensor, "detach"):  # PyTorch's, whose bfloat16 NumPy does not know
+        tensor = tensor.detach().cpu()
+        is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
+        tensor = (tensor.float() if is_narrow else tensor).numpy()
+    if not isinstance(tensor, np.ndarray | jax.Array):
+        raise TypeError(f"{name} must be a tensor or an array, got {type(tensor).__name__}.")
+    return np.asarray(tensor)
+
+
+def renamed(tensors: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+    """Names that become one must hold the same values, as tied weights do."""
+    result: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for old, tensor in tensors.items():
+        new = rename(old)
+        first = origins.setdefault(new, old)
+        if first != old and not np.array_equal(as_numpy(old, tensor), as_numpy(first, result[new])):
+            raise ValueError(f"{first} and {old} are one weight in this model, and they differ.")
+        result[new] = tensor
+    return result
+
+
+def _mismatches(shapes: Mapping[str, Shape], tensors: Mapping[str, Any]) -> list[str]:
+    found = {name: as_numpy(name, tensors[name]) for name in shapes if name in tensors}
+    kinds = {
+        "Missing": [name for name in shapes if name not in tensors],
+        "Unexpected": sorted(str(name) for name in tensors if name not in shapes),
+        "Misshapen": [
+            f"{name} is {x.shape} and should be {shapes[name]}"
+            for name, x in found.items()
+            if x.shape != shapes[name]
+        ],
+        "Not floating-point": [
+            f"{name} is {x.dtype}"
+            for name, x in found.items()
+            if not jnp.issubdtype(x.dtype, jnp.floating)
+        ],
+    }
+    return [f"{kind}: {listed(items)}." for kind, items in kinds.items() if items]
+
+
+def _converted(slot: Slot, tensors: Mapping[str, Any]) -> jax.Array:
+    old = slot.parameter.get_value()
+    value = slot.convert(*(as_numpy(name, tensors[name]) for name in slot.sources))
+    # Always a copy: PyTorch may go on to change the tensor in place.
+    value = np.array(value, old.dtype, order="C").reshape(old.shape)
+    return jax.device_put(value, old.sharding if getattr(old, "committed", True) else None)
+
+
+def fill(slots: Iterable[Slot], tensors: Mapping[str, Any], source: str, target: str) -> None:
+    slots = list(slots)
+    if mismatches := _mismatches(shapes_of(slots), tensors):
+        raise ValueError("\n  ".join([f"{source} does not fit this {target}.", *mismatches]))
+    values = [_converted(slot, tensors) for slot in slots]
+    for slot, value in zip(slots, values, strict=True):
+        slot.parameter.set_value(value)

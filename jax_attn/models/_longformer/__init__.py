@@ -1,0 +1,1 @@
+"""Longformer (Beltagy, Peters and Cohan, 2020)."""

@@ -1,0 +1,110 @@
+"""A Longformer's sizes and options, and how `config.json` gives them."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from jax_attn._core import checks
+from jax_attn._layers.inputs import head_width
+from jax_attn.models._checkpoints.configs import ROBERTA_TYPES, shared_fields
+from jax_attn.models._fields import (
+    activation,
+    anything,
+    check_fields,
+    field,
+    magnitude,
+    natural,
+    optional_rate,
+)
+from jax_attn.models._parts import check_rate
+
+# The modes of Longformer's own repository that compute a sliding window.
+_WINDOW_MODES = (None, "longformer", "sliding_chunks", "tvm")
+
+# Where transformers' defaults are not those of the published base model.
+_DEFAULTS = {"vocab_size": 30522, "type_vocab_size": 2, "layer_norm_eps": 1e-12}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LongformerConfig:
+    """The defaults are those of the published base model.
+
+    Attributes:
+        window: The tokens seen on each side, for all layers or for each. It is half of
+            transformers' `attention_window`.
+        dilation: For all layers, or for each. A layer's may in turn have one for each head.
+        max_length: The longest input. It is `max_position_embeddings - pad_token_id - 1`.
+        num_labels: For sequence classification.
+        classifier_dropout: For its head. None takes `hidden_dropout_prob`.
+    """
+
+    vocab_size: int = field(50265)
+    hidden_size: int = field(768)
+    num_hidden_layers: int = field(12)
+    num_attention_heads: int = field(12)
+    intermediate_size: int = field(3072)
+    window: int | Sequence[int] = field(256, anything)
+    dilation: int | Sequence[int | Sequence[int]] = field(1, anything)
+    max_length: int = field(4096)
+    num_labels: int = field(2)
+    type_vocab_size: int = field(1)
+    pad_token_id: int = field(1, natural)
+    sep_token_id: int = field(2, natural)
+    tie_word_embeddings: bool = field(True, checks.flag)
+    hidden_act: str = field("gelu", activation)
+    hidden_dropout_prob: float = field(0.1, check_rate)
+    attention_probs_dropout_prob: float = field(0.1, check_rate)
+    classifier_dropout: float | None = field(None, optional_rate)
+    layer_norm_eps: float = field(1e-5, magnitude)
+    initializer_range: float = field(0.02, magnitude)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        head_width("hidden_size", self.hidden_size, self.num_attention_heads)
+        self._patterns()
+
+    def _patterns(self) -> list[tuple[int, tuple[int, ...]]]:
+        """Each layer's window, and its heads' dilations."""
+
+        def by_head(name: str, value: object) -> tuple[int, ...]:
+            heads = self.num_attention_heads
+            return checks.one_or_each(name, value, heads, "head", checks.positive)
+
+        layers = self.num_hidden_layers
+        windows = checks.one_or_each("window", self.window, layers, "layer", natural)
+        dilations = checks.one_or_each("dilation", self.dilation, layers, "layer", by_head)
+        return list(zip(windows, dilations, strict=True))
+
+
+def _half(name: str, width: Any) -> int:
+    if checks.positive(name, width) % 2:
+        raise ValueError(f"{name} must be even, got {width}.")
+    return width // 2
+
+
+def roberta_fields(
+    config: Mapping[str, Any], fields: Collection[str], types: Collection[str] = ROBERTA_TYPES
+) -> dict[str, Any]:
+    """A RoBERTa that Longformer's own script has lengthened has a window too."""
+    # In transformers, max_length is the length of generated text.
+    shared = shared_fields(config, types, {*fields} - {"max_length", "window", "dilation"})
+    if (mode := config.get("attention_mode")) not in _WINDOW_MODES:
+        raise ValueError(f"attention_mode must be a sliding window's, got {mode!r:.60}.")
+    pad = checks.integer("pad_token_id", config.get("pad_token_id", 1), minimum=0)
+    positions = config.get("max_position_embeddings", 512)
+    layers = checks.positive("num_hidden_layers", config.get("num_hidden_layers", 12))
+    widths = config.get("attention_window", 512)
+    windows = checks.one_or_each("attention_window", widths, layers, "layer", _half)
+    separators = (config.get("sep_token_id"), config.get("eos_token_id"), 2)
+    own = {
+        "max_length": checks.integer("max_position_embeddings", positions, pad + 2) - pad - 1,
+        "sep_token_id": next(token for token in separators if token is not None),
+        "window": windows if "attention_window" in config else windows[0],
+        "dilation": config.get("attention_dilation") or 1,
+    }
+    return _DEFAULTS | shared | own
+
+
+def longformer_fields(config: Mapping[str, Any], fields: Collection[str]) -> dict[str, Any]:
+    # transformers' Longformer, unlike its RoBERTa, never reads this one.
+    return roberta_fields(config, {*fields} - {"classifier_dropout"}, ["longformer"])

@@ -1,0 +1,1 @@
+"""NAT (Hassani and others, 2023) and DiNAT (Hassani and Shi, 2022)."""

@@ -1,0 +1,168 @@
+"""The block and the sequence model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Dtype
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float
+
+from jax_attn._core import checks
+from jax_attn._core.dtypes import sum_dtype
+from jax_attn._dispatch.calls import BackendName
+from jax_attn._layers.inputs import check_sequence, without_padding
+from jax_attn._layers.masked import data_of, flags_of, like, sequence_mask
+from jax_attn._layers.self_referential import SelfReferentialAttention
+from jax_attn._masked.batch import MaskedBatch
+from jax_attn.models._parts import Mlp, Parts, check_rate
+
+
+def _steps(given: Any, in_features: int, token_mask: Any) -> tuple[Array, Array | None]:
+    """The input with zeros for padding, and which of its steps are real."""
+    x = check_sequence(given, in_features)
+    token_mask = checks.mask("token_mask", flags_of(token_mask), x.shape[:-1], "[*batch, length]")
+    is_real = sequence_mask("x", given, token_mask)
+    return without_padding(x, is_real), is_real
+
+
+class SRWMBlock(nnx.Module):
+    """`LayerNorm(x) + attention(x)`, which is modern-srwm's `SRWMlayer` with the batch first.
+
+    Args:
+        dropout_rate: For the attention's output. The others are `SelfReferentialAttention`'s.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        in_features: int,
+        input_softmax: bool = False,
+        *,
+        beta_init: float = -1.0,
+        dropout_rate: float = 0.0,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        backend: BackendName | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        parts = Parts(dtype, param_dtype, backend, rngs)
+        self.attention = SelfReferentialAttention(
+            num_heads,
+            in_features,
+            input_softmax=input_softmax,
+            beta_init=beta_init,
+            **parts.attention_options,
+        )
+        self.dropout = parts.dropout(check_rate("dropout_rate", dropout_rate))
+        self.norm = parts.norm(in_features)
+
+    def __call__(
+        self,
+        x: Float[ArrayLike, "*batch length in_features"] | MaskedBatch,
+        *,
+        state: Float[ArrayLike, "*batch heads dim columns"] | None = None,
+        token_mask: Bool[ArrayLike, "*batch length"] | None = None,
+        reset: Bool[ArrayLike, "*batch length"] | None = None,
+        return_state: bool = False,
+    ) -> Any:
+        """Gives a result like `x` or, with `return_state`, that and the state for the next call."""
+        steps, is_real = _steps(x, self.attention.in_features, token_mask)
+        attended, state = self.attention(
+            x, state=state, token_mask=token_mask, reset=reset, return_state=True
+        )
+        out = like(x, without_padding(self.norm(steps) + self.dropout(data_of(attended)), is_real))
+        return (out, state) if checks.flag("return_state", return_state) else out
+
+
+class SRWM(nnx.Module):
+    """A sequence model: a projection, pairs of an `SRWMBlock` and an MLP, and a projection.
+
+    A sequence that is cut anywhere, with the state carried over, gives the results of one pass.
+
+    Args:
+        in_features: The width of the input. For tokens, embed them first.
+        out_features: The width of the output.
+        num_layers: The number of pairs.
+        num_heads: The matrices in each block.
+        hidden_features: The width between the projections.
+        mlp_features: The width within each MLP, by default `4 * hidden_features`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        num_layers: int,
+        num_heads: int,
+        hidden_features: int,
+        mlp_features: int | None = None,
+        input_softmax: bool = False,
+        beta_init: float = -1.0,
+        dropout_rate: float = 0.0,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        backend: BackendName | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        parts = Parts(dtype, param_dtype, backend, rngs)
+        width = checks.positive("hidden_features", hidden_features)
+        inner = 4 * width if mlp_features is None else checks.positive("mlp_features", mlp_features)
+        layers = range(checks.positive("num_layers", num_layers))
+        options: dict[str, Any] = {
+            "beta_init": beta_init,
+            "dropout_rate": dropout_rate,
+            "dtype": dtype,
+            "param_dtype": param_dtype,
+            "backend": backend,
+            "rngs": rngs,
+        }
+        self.project_in = parts.linear(checks.positive("in_features", in_features), width)
+        self.blocks = nnx.List(
+            [SRWMBlock(num_heads, width, input_softmax, **options) for _ in layers]
+        )
+        self.mlp_norms = nnx.List([parts.norm(width) for _ in layers])
+        self.mlps = nnx.List([Mlp(width, inner, "relu", dropout_rate, parts) for _ in layers])
+        self.project_out = parts.linear(width, checks.positive("out_features", out_features))
+
+    def initial_state(self, *batch: int) -> tuple[Array, ...]:
+        """What `state=None` stands for, as the first carry of a `scan` needs it."""
+        matrices = (block.attention.weights[...] for block in self.blocks)
+        return tuple(
+            jnp.broadcast_to(w.astype(sum_dtype(w.dtype)), (*batch, *w.shape)) for w in matrices
+        )
+
+    def __call__(
+        self,
+        x: Float[ArrayLike, "*batch length in_features"] | MaskedBatch,
+        *,
+        state: Sequence[Float[ArrayLike, "*batch heads dim columns"]] | None = None,
+        token_mask: Bool[ArrayLike, "*batch length"] | None = None,
+        reset: Bool[ArrayLike, "*batch length"] | None = None,
+        return_state: bool = False,
+    ) -> Any:
+        """Gives `[*batch, length, out_features]`, with zeros for padding.
+
+        With `return_state` it gives that and the state, which is a tuple of each layer's matrices.
+        """
+        h, is_real = _steps(x, self.project_in.in_features, token_mask)
+        states = self._check_state(state)
+        options: dict[str, Any] = {"token_mask": token_mask, "reset": reset, "return_state": True}
+        h = self.project_in(h)
+        for i, block in enumerate(self.blocks):
+            out, states[i] = block(like(x, h), state=states[i], **options)
+            h = data_of(out)
+            h += self.mlps[i](self.mlp_norms[i](h))
+        out = like(x, without_padding(self.project_out(h), is_real))
+        return (out, tuple(states)) if checks.flag("return_state", return_state) else out
+
+    def _check_state(self, state: Any) -> list[Any]:
+        count = len(self.blocks)
+        if state is None:
+            return [None] * count
+        if not isinstance(state, tuple | list) or len(state) != count:
+            found = len(state) if isinstance(state, tuple | list) else type(state).__name__
+            raise ValueError(f"state must be a tuple of {count} layers' matrices, got {found}.")
+        return list(state)

@@ -1,0 +1,1 @@
+"""`make cuda-report`."""

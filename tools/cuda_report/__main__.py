@@ -1,0 +1,162 @@
+"""What can be known of the CUDA kernels without a GPU. `make cuda-report` prints it as Markdown."""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_attn
+from tools import emulator, toolkit
+from tools.cuda_report import costs
+from tools.cuda_report.schedule import BENCHMARKS
+
+Rows = Iterator[tuple[object, ...]]
+
+
+def table(title: str, columns: list[str], rows: Iterable[Iterable[object]]) -> None:
+    print(f"\n{title}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def _train(operation: Callable[..., Any], dtype: str, *shapes: tuple[int, ...]) -> None:
+    def step(*inputs: jax.Array) -> Any:
+        out, pull_back = jax.vjp(operation, *inputs)
+        return pull_back(out)
+
+    rng = np.random.default_rng(0)
+    jax.block_until_ready(jax.jit(step)(*(jnp.asarray(rng.normal(size=s), dtype) for s in shapes)))
+
+
+def _with_features(q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array) -> jax.Array:
+    return jax_attn.windowed_attention(
+        q,
+        k,
+        v,
+        20,
+        relative_bias=bias,
+        global_mask=np.arange(len(q)) == 7,
+        dropout_rate=0.1,
+        dropout_rng=jax.random.key(0),
+        backend="cuda",
+    )
+
+
+def small_steps() -> Iterator[tuple[Callable[[], None], str]]:
+    """With their precisions. Together they launch every kernel."""
+    windowed = jax_attn.windowed_attention
+    arithmetics = [(dtype, "default") for dtype in ("float32", "bfloat16", "float16")]
+    for (dtype, precision), dim in itertools.product(
+        [*arithmetics, ("float32", "highest")], (32, 64, 128, 256)
+    ):
+        head, long = (64, 1, dim), (128, 1, dim)
+        yield (
+            partial(_train, partial(windowed, window=20, backend="cuda"), dtype, head, head, head),
+            precision,
+        )
+        yield partial(_train, _with_features, dtype, (64, 2, dim), head, head, (2, 41)), precision
+        if dtype != "float32" and dim in (64, 128):
+            yield (
+                partial(
+                    _train, partial(windowed, window=None, backend="cuda"), dtype, long, long, long
+                ),
+                precision,
+            )
+    recurrence = partial(jax_attn.self_referential_attention, backend="cuda")
+    for dim in (32, 64, 96, 128):
+        yield partial(_train, recurrence, "float32", (4, 1, dim), (1, dim, 3 * dim + 4)), "default"
+
+
+def kernel_rows() -> Rows:
+    launches = collections.defaultdict(list)
+    for step, precision in small_steps():
+        chip = emulator.chip(multiprocessors=1, counts_conflicts=True)
+        with chip as launched, jax.default_matmul_precision(precision):
+            step()
+            for launch in launched():
+                launches[toolkit.short_name(launch.kernel)].append(launch)
+
+    resources = toolkit.resources(toolkit.built_module())
+    for name in sorted(launches, key=lambda name: [word.zfill(3) for word in name.split()]):
+        own, usage = launches[name], resources[name]
+        passes, conflicts = (sum(getattr(x, n) for x in own) for n in ("wavefronts", "conflicts"))
+        yield (
+            name,
+            max(launch.threads for launch in own),
+            usage["REG"],
+            usage["STACK"],
+            f"{max(launch.shared_bytes for launch in own) / 1024:.1f}",
+            f"{conflicts:,} of {passes:,}",
+        )
+
+
+def schedule_rows() -> Rows:
+    module = toolkit.built_module()
+    resources = toolkit.resources(module)
+    for name, (problem, _) in BENCHMARKS.items():
+        for launch in problem.train(last_blocks=0):
+            tiles = (launch.row_tile, launch.column_tile)
+            kernel = toolkit.short_name(launch.kernel)
+            code = toolkit.named_machine_code(module, kernel)
+            loop, always = costs.main_loop(code)
+            yield (
+                name,
+                kernel,
+                *(" x ".join(map(str, tile[-len(problem.grid) :])) for tile in tiles),
+                f"{problem.issued_pairs(launch) / problem.useful_pairs:.2f}",
+                " to ".join(f"{len(x) / costs.products(x):.1f}" for x in (always, loop)),
+                "{:,} ({:.0%})".format(*costs.before_first_product(code, problem.passes(launch))),
+                costs.resident_warps(launch.threads, resources[kernel]["REG"], launch.shared_bytes),
+                f"{problem.bytes_read(launch) / 2**20:,.0f}",
+            )
+
+
+def recurrence_rows() -> Rows:
+    def places(architecture: int, dim: int, is_backward: bool) -> str:
+        with emulator.chip(architecture):
+            cells = emulator.controls().plan_recurrence(999, dim, is_backward)["cells"]
+        return " / ".join(str(2 * count) for count in cells)
+
+    for dim in (16, 32, 48, 64, 96, 128, 200, 256):
+        yield dim, *(places(chip, dim, way) for chip in (90, 86, 75) for way in (False, True))
+
+
+def main() -> None:
+    table(
+        "Registers are nvcc's. The rest is from an emulated H100, where the general kernels also "
+        "sum a bias table's gradient.",
+        ["Kernel", "Threads", "Registers", "Spilled bytes", "Shared KiB", "Conflicts, of passes"],
+        kernel_rows(),
+    )
+    table(
+        "The tiles that an H100 gets, the products that they issue for each useful one, the main "
+        "loop's instructions for each product, the instructions before a block's first product "
+        "with their share of its all, the warps that a multiprocessor holds, and what the blocks "
+        "read from the second-level cache or beyond.",
+        [
+            "Problem",
+            "Kernel",
+            "Rows",
+            "Columns",
+            "Issued",
+            "Instructions",
+            "Before the first product",
+            "Warps",
+            "MiB read",
+        ],
+        schedule_rows(),
+    )
+    table(
+        "KiB of a head's matrix, and backwards its cotangent, in registers / shared / global.",
+        ["D", *(f"sm_{chip} {way}" for chip in (90, 86, 75) for way in ("forward", "backward"))],
+        recurrence_rows(),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""How many pairs the tensor cores multiply, for each that attends.
+
+The emulator runs the launch code on a problem of any size and no block of it, which gives the tile
+shapes. The pairs follow from those, and a test holds this count to the emulator's own.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_attn
+from tools import emulator, toolkit
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    batch: int
+    grid: tuple[int, ...]
+    heads: int
+    dim: int
+    kernel: tuple[int, ...]
+    shifts: bool = True  # neighborhood attention; otherwise windowed
+
+    def train(self, **chip: Any) -> list[Any]:
+        """Gives the launches of the forward, dQ and dKV kernels."""
+        if self.shifts:
+            attention = functools.partial(jax_attn.neighborhood_attention, kernel_size=self.kernel)
+        else:
+            attention = functools.partial(jax_attn.windowed_attention, window=self.kernel[0] // 2)
+
+        def step(x: jax.Array) -> Any:
+            out, pull_back = jax.vjp(functools.partial(attention, backend="cuda"), x, x, x)
+            return out, pull_back(x)
+
+        x = jnp.zeros((self.batch, *self.grid, self.heads, self.dim), jnp.bfloat16)
+        with emulator.chip(**chip) as launches:
+            jax.block_until_ready(jax.jit(step)(x))
+            return [launch for launch in launches() if launch.row_tile]
+
+    def windows(self, rows_are_keys: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each of three axes, where each row's columns begin and end."""
+        missing = (1,) * (3 - len(self.grid))
+        for length, kernel in zip(missing + self.grid, missing + self.kernel, strict=True):
+            i = np.arange(length)
+            low = np.clip(i - kernel // 2, 0, length - kernel) if self.shifts else i - kernel // 2
+            low, high = np.maximum(low, 0), np.minimum(low + kernel, length)
+            if rows_are_keys:
+                low, high = np.searchsorted(high, i, "right"), np.searchsorted(low, i, "right")
+            yield low, high
+
+    @property
+    def useful_pairs(self) -> int:
+        per_head = math.prod(int((high - low).sum()) for low, high in self.windows(False))
+        return self.batch * self.heads * per_head
+
+    def issued_pairs(self, launch: Any) -> int:
+        """A warp's rows are a box, which skips the tiles that lie outside its own halo."""
+        left = math.prod(launch.row_tile) // (launch.threads // 32)
+        pairs = self.batch * self.heads * left * math.prod(launch.column_tile)
+        windows = self.windows(rows_are_keys="dKV" in toolkit.short_name(launch.kernel))
+        axes = list(zip(windows, launch.row_tile, launch.column_tile, strict=True))
+        for (low, high), rows, columns in reversed(axes):
+            own = min(left, rows)
+            left //= own
+            first = np.arange(0, len(low), own)
+            last, corner = np.minimum(first + own, len(low)) - 1, low[first // rows * rows]
+            tiles = (high[last] - 1 - corner) // columns - (low[first] - corner) // columns + 1
+            pairs *= int(tiles.sum())
+        return pairs
+
+    def passes(self, launch: Any) -> float:
+        """The tiles that a warp multiplies, on average."""
+        tile = math.prod(launch.row_tile) * math.prod(launch.column_tile)
+        return self.issued_pairs(launch) / (launch.blocks * tile)
+
+    def bytes_read(self, launch: Any) -> int:
+        """A block reads its rows' vectors, two for each token of their halo, and statistics."""
+        role = toolkit.short_name(launch.kernel).split()[1]
+        halos = 1
+        for (low, high), rows in zip(self.windows(role == "dKV"), launch.row_tile, strict=True):
+            first = np.arange(0, len(low), rows)
+            halos *= int((high[np.minimum(first + rows, len(low)) - 1] - low[first]).sum())
+        own = math.prod(self.grid) * {"forward": 1, "dQ": 2, "dKV": 2}[role]
+        # Each of a quad's four lanes reads a row's.
+        statistics = {"forward": 0, "dQ": 4 * 16 * math.prod(self.grid), "dKV": 12 * halos}[role]
+        return self.batch * self.heads * ((own + 2 * halos) * self.dim * 2 + statistics)
+
+
+# With the most that the forward pass may issue for each useful product.
+BENCHMARKS = {
+    "32768 tokens, kernel 2048": (Problem(1, (32768,), 1, 128, (2048,)), 1.15),
+    "256 x 256, kernel 80 x 80": (Problem(1, (256, 256), 24, 128, (80, 80)), 1.4),
+    "30 x 48 x 80, kernel 18 x 24 x 24": (Problem(1, (30, 48, 80), 24, 128, (18, 24, 24)), 1.9),
+    "longformer": (Problem(1, (4096,), 12, 64, (513,), shifts=False), 1.25),
+    "nat, batch 64": (Problem(64, (56, 56), 2, 32, (7, 7)), 5.5),
+}
