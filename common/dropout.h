@@ -1,5 +1,5 @@
 // Dropout bits as a pure function of a head's two seeds and a pair's positions in the whole grid,
-// so that tiling, padding and sharding cannot change them. jax_attn/_dropout.py is the same
+// so that tiling, padding and sharding cannot change them. jax_attn/_core/dropout.py is the same
 // function in JAX.
 #pragma once
 
