@@ -5,6 +5,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from tests import tiers
 from tests.support.backends import (
     EXACT_TARGETS,
     HOST_TARGETS,
@@ -79,16 +80,11 @@ def _end_a_spoilt_worker():
         os._exit(1)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(items):
     """Runs a case on every back end in turn, while its reference and programs are cached."""
     places = {}
-
-    def place(item):
-        params = getattr(getattr(item, "callspec", None), "indices", {})
-        others = tuple(
-            repr(item.callspec.params[name]) for name in params if not name.endswith("backend")
-        )
-        return places.setdefault((item.path, item.originalname, others), len(places))
-
-    items.sort(key=place)
+    items.sort(key=lambda item: places.setdefault(tiers.case_of(item), len(places)))
+    if not IS_GPU_CHECK:
+        tiers.mark(items)
     gc.freeze()  # the modules and the cases last to the end, so collections need not visit them

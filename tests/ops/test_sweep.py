@@ -1,7 +1,9 @@
 """Random shapes and options. Each example runs on every back end and instruction set.
 
-`pytest --hypothesis-profile=thorough` tries more, and new ones each time.
+`--hypothesis-profile=thorough` makes the slow test try more, and new ones each time.
 """
+
+import functools
 
 import pytest
 from hypothesis import given, note, settings
@@ -9,6 +11,12 @@ from hypothesis import given, note, settings
 from tests.support import accuracy, random_cases
 from tests.support.backends import CUDA_TARGETS, IS_GPU_CHECK, TARGETS, selected
 from tests.support.random_cases import generators
+
+KINDS = {
+    "windowed": random_cases.windowed,
+    **{f"{n} axes": functools.partial(random_cases.neighborhood, n) for n in (1, 2, 3)},
+    "self_referential": random_cases.self_referential,
+}
 
 
 def check_everywhere(case):
@@ -18,18 +26,14 @@ def check_everywhere(case):
             accuracy.check(case, backend)
 
 
+@pytest.mark.parametrize("kind", KINDS)
 @given(generators)
-def test_windowed(random):
-    check_everywhere(random_cases.windowed(random))
+def test_many(kind, random):
+    check_everywhere(KINDS[kind](random))
 
 
-@pytest.mark.parametrize("axes", [1, 2, 3])
-@settings(max_examples=settings().max_examples // 2)  # of each, to keep CI short
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=2)
 @given(generators)
-def test_neighborhood(axes, random):
-    check_everywhere(random_cases.neighborhood(axes, random))
-
-
-@given(generators)
-def test_self_referential(random):
-    check_everywhere(random_cases.self_referential(random))
+def test_a_few(kind, random):
+    check_everywhere(KINDS[kind](random))

@@ -95,7 +95,7 @@ def phases(rehearses: bool) -> list[Phase]:
     checks = {
         "kernels": tests("tests/cuda/test_kernels.py", "tests/cuda/test_recurrence.py", share=0.3),
         "suite": tests("tests/ops", "tests/backends/test_frames.py", "-k", "cuda", share=0.5),
-        "sweep": tests("tests/ops/test_sweep.py", share=0.15),
+        "sweep": tests("tests/ops/test_sweep.py::test_many", share=0.15),
         "models": tests("tests/cuda/test_models_on_a_gpu.py", share=0.2),
         "large": tests("tests/cuda/test_on_a_gpu.py", "-k", "not small_cases", share=0.05),
         "sanitizer": Stage(

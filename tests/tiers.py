@@ -1,0 +1,108 @@
+"""Which tests `make test-quick` takes, and which ones `make test` leaves to `make test-slow`.
+
+Nearly all of the suite's time is compilation, and each back end compiles a case anew, but for the
+CPU's instruction sets. So a test that has several cases runs each on those, and on one other back
+end in turn. `make test-slow` has the other pairings.
+"""
+
+import re
+import zlib
+from collections import defaultdict
+
+import pytest
+
+# Each is a pattern for the start of a test's id, after `tests/`.
+QUICK = [
+    r"ops/test_windowed.py::test_(feature|head_dim)",
+    r"ops/test_(neighborhood|self_referential).py::test_every_feature_at_once",
+    r"ops/test_(errors|dropout)",
+    r"backends/test_(handlers|frames)",
+    r"layers/test_(linen|self_referential)",
+    r"masked/test_sizes",
+    r"models/test_(srwm|torch_weights)",
+    r"test_(public_api|stored_data)",
+]
+
+# Whole programs, and further sizes of what a cheaper test covers.
+SLOW = [
+    r"ops/test_sweep.py::test_many",
+    r"test_notebooks.py::test_a_notebook_runs",
+    r"cli/test_demo.py::test_all_three_models_learn",
+    r"cli/test_doctor.py::test_a_platform",
+    r"devices/test_two_processes",
+    r"devices/test_sharding.py::test_gradients_of_gradients\[Auto",
+    r"backends/test_export.py::test_(a_second_process|importing)",
+    r"ops/test_upstream.py.*(xla|cuda)",
+    r"cuda/test_build.py::test_the_(most_demanding|recurrence_compiles)",
+    r"cuda/test_for_an_h100.py::test_the_speed_tables",
+    r"cuda/test_speed_tables.py::test_a_problem_that_fails",
+    r"emulator/test_command.py::test_a_module",
+    r"models/test_nat.py::test_the_published_sizes",
+    r"models/test_training.py::test_train_save_and_restore",
+]
+
+# Many sizes, or many ways, of one thing. `make test` takes every third case.
+SAMPLED = [
+    r"ops/test_windowed.py::test_(length|wide_or_many_heads)",
+    r"ops/test_neighborhood.py::test_several_panels",
+    r"ops/test_known_values.py::test_a_sequence_cut_anywhere",
+    r"ops/test_packed.py::test_against_the_reference",
+    r"cuda/test_kernels.py::test_(a_key_head_sums|chips_with_little)",
+    r"cuda/test_recurrence.py::test_head_size",
+    r"backends/test_derivatives.py::test_(gradients_of_gradients|forward_mode_over)",
+    r"backends/test_memory.py::test_ten_times",
+    r"backends/test_transformations.py::test_(with_xla_opt|the_xla_back_end_holds|nested_vmap)",
+    r"backends/test_checking_modes.py::test_models_train",
+    r"layers/test_transformations.py::test_(per_example|without_jit)",
+    r"masked/test_batched.py::test_transformations",
+    r"masked/test_models.py::test_on_token_ids",
+]
+
+_TAKING_TURNS = ("xla", "cuda-highest", "cuda-default")
+_BACKENDS = ("backend", "backend_name", "exact_backend", "host_backend")
+
+
+def _parameters(item):
+    return getattr(getattr(item, "callspec", None), "params", {})
+
+
+def case_of(item):
+    """Equal for the items that differ only in their back end."""
+    others = (repr(value) for name, value in _parameters(item).items() if name not in _BACKENDS)
+    return item.path, item.originalname, tuple(others)
+
+
+def _backend_of(item):
+    return next((x for name, x in _parameters(item).items() if name in _BACKENDS), None) or ""
+
+
+def _matches(patterns, item):
+    return any(re.match(pattern, item.nodeid.removeprefix("tests/")) for pattern in patterns)
+
+
+def _waits(item, turn, cases, backends):
+    """Whether `make test` leaves it out. Its case is the `turn`-th of its test's `cases`."""
+    if _matches(SAMPLED, item):
+        turn, rest = divmod(turn, min(cases, 3))
+        if rest:
+            return True
+    if cases == 1 or len(backends) == 1 or _backend_of(item) not in _TAKING_TURNS:
+        return False
+    if "cuda-default" not in backends:
+        return _backend_of(item) == "xla" and turn % min(cases, 3) > 0
+    return cases > 2 and _backend_of(item) != _TAKING_TURNS[turn % 3]
+
+
+def mark(items):
+    tests = defaultdict(lambda: defaultdict(list))
+    for item in items:
+        tests[item.path, item.originalname][case_of(item)].append(item)
+    for (_, name), cases in tests.items():
+        # Tests start at different turns, so that a case that they share meets each back end.
+        for turn, pairings in enumerate(cases.values(), zlib.crc32(name.encode())):
+            backends = set(map(_backend_of, pairings))
+            for item in pairings:
+                if _matches(SLOW, item) or _waits(item, turn, len(cases), backends):
+                    item.add_marker(pytest.mark.slow)
+                elif _matches(QUICK, item) and not re.search("xla|cuda", item.name):
+                    item.add_marker(pytest.mark.quick)
