@@ -118,10 +118,11 @@ $(SUITE)/.tools: pyproject.toml | $(SUITE_BIN)/pip
 $(SUITE)/.test: $(SUITE)/.tools $(NATIVE) $(OPERANDS) $(BUILD_FILES)
 	@echo "Compiling the CPU and CUDA kernels. The first time, this takes a few minutes."
 	$(SUITE_BIN)/python -m tools.operands
+	@touch $@.started
 	PATH="$(abspath $(SUITE_BIN)):$$PATH" CUDACXX=$$(realpath $(SUITE)/lib/*/site-packages/nvidia/cu13/bin/nvcc) JAX_ATTN_CUDA=on JAX_ATTN_CUDA_ARCHS=90 \
 	$(SUITE_BIN)/$(PIP) install --no-compile --no-deps --no-build-isolation --editable . \
 		--config-settings build-dir=$(SUITE)/native --config-settings cmake.define.JAX_ATTN_TEST_WIDE=ON
-	@touch $@
+	@mv $@.started $@
 
 # XLA's GPU compiler, at jax's own version. It lies apart, or JAX would complain of its missing
 # libraries in every process.

@@ -122,6 +122,7 @@ class WindowedAttention(_Attention, WindowedMixin, kw_only=True):
         decode: bool | None = None,
         deterministic: bool | None = None,
     ) -> Any:
+        """As the NNX layer's call."""
         features = self._in_features(check_input(x, token_axes=1))
         data = check_sequence(x, features)
         cache, is_new = None, not self.has_variable("cache", "cache_index")
@@ -179,6 +180,7 @@ class NeighborhoodAttention(_Attention, NeighborhoodMixin, kw_only=True):
         axis_name: Hashable = None,
         deterministic: bool | None = None,
     ) -> Any:
+        """As the NNX layer's call."""
         axis = self._feature_axis()
         features = self._in_features(check_input(x, len(self.kernel_size)), axis)
         return self._forward(
@@ -209,6 +211,7 @@ class SelfReferentialAttention(_Projecting, SelfReferentialMixin, kw_only=True):
         reset: ArrayLike | None = None,
         return_state: bool = False,
     ) -> Any:
+        """As the NNX layer's call."""
         features = self._in_features(check_input(x, token_axes=1))
         weights = self.param("weights", self._initial_weights, features)
         out = self._linear("out", features, use_bias=False)

@@ -11,7 +11,7 @@ import pytest
 
 from tools import toolkit
 
-OTHER_CHIPS = [75, *(pytest.param(chip, marks=pytest.mark.slow) for chip in (80, 120))]
+OTHER_CHIPS = [75, 80, 120]
 
 
 def spilling(kernels):
