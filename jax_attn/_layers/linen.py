@@ -96,6 +96,8 @@ class _Attention(_Projecting, AttentionMixin, kw_only=True):
 class WindowedAttention(_Attention, WindowedMixin, kw_only=True):
     """`jax_attn.WindowedAttention` for Linen. Dropout draws from the `"dropout"` stream.
 
+    Its fields are that layer's options, without `in_features` and `rngs`.
+
     Decoding uses the `"cache"` collection. As in Flax's attention, the call that finds no cache,
     usually `init`, makes one and leaves it empty.
     """
@@ -157,7 +159,10 @@ class WindowedAttention(_Attention, WindowedMixin, kw_only=True):
 
 
 class NeighborhoodAttention(_Attention, NeighborhoodMixin, kw_only=True):
-    """`jax_attn.NeighborhoodAttention` for Linen. Dropout draws from the `"dropout"` stream."""
+    """`jax_attn.NeighborhoodAttention` for Linen. Dropout draws from the `"dropout"` stream.
+
+    Its fields are that layer's options, without `in_features` and `rngs`.
+    """
 
     kernel_size: tuple[int, ...]
     stride: int | Sequence[int] = 1
@@ -196,7 +201,10 @@ class NeighborhoodAttention(_Attention, NeighborhoodMixin, kw_only=True):
 
 
 class SelfReferentialAttention(_Projecting, SelfReferentialMixin, kw_only=True):
-    """`jax_attn.SelfReferentialAttention` for Linen."""
+    """`jax_attn.SelfReferentialAttention` for Linen.
+
+    Its fields are that layer's options, without `in_features` and `rngs`.
+    """
 
     input_softmax: bool = False
     beta_init: float = -1.0
