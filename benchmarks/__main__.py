@@ -3,7 +3,7 @@ import os
 
 import jax
 
-from benchmarks import encoder, features, masked, packed, scaling, shapes, speed, threads
+from benchmarks import drop_in, encoder, features, masked, packed, scaling, shapes, speed, threads
 from benchmarks.gpu import attention, recurrence
 from benchmarks.peers import table as peers
 from benchmarks.peers.comparison import FAILED
@@ -11,6 +11,7 @@ from jax_attn._dispatch import selection
 
 CPU_TABLES = {
     "speed": speed,
+    "drop-in": drop_in,
     "features": features,
     "packed": packed,
     "shapes": shapes,

@@ -30,6 +30,7 @@ def variants(name: str, workload: Workload) -> dict[str, Variant]:
 
     table = [513] if name == "longformer" else [13] * len(grid)
     found["bias"] = ({**inputs, "relative_bias": normal(3, heads, *table)}, {})
+    found["sinks"] = ({**inputs, "sinks": normal(4, heads)}, {})
     found["dilation 2"] = (inputs, {"dilation": 2})
     found["dropout"] = (inputs, {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0)})
     if name == "longformer":

@@ -78,6 +78,35 @@ void Buffers::read_grid(std::string_view axis, int64_t (&extents)[kAxes]) const 
     extents[a] = a < kAxes - rule_.grid_axes ? is_known : extent(axis, a);
 }
 
+PairLayout Buffers::pair_layout(const std::string& name) const {
+  const auto found = broadcasts_.find(name);
+  if (found == broadcasts_.end()) return {};
+  const ffi::AnyBuffer& buffer = buffers_[found->second];
+  const auto dims = buffer.dimensions();
+
+  PairLayout layout{};
+  layout.example_run = layout.examples = 1;
+  bool is_whole = true;  // along the batch axes since the last that is not 1
+  for (size_t a = leading_.size() - rule_.has_groups; a-- > 0;) {
+    if (layout.examples == 1) {
+      layout.example_run *= leading_[a] / dims[a];
+    } else if (dims[a] != 1 && !(is_whole && dims[a] == leading_[a])) {
+      refuse(name, "have all examples between its first and last batch axis that is not 1", buffer);
+    } else {
+      is_whole &= dims[a] == leading_[a];
+    }
+    layout.examples *= dims[a];
+  }
+  const int64_t heads = dims[leading_.size()], keys = dims.back();
+  const int64_t queries = dims[leading_.size() + rule_.grid_axes];
+  layout.heads = groups() * heads;
+  layout.head_run = extent("heads") / heads;
+  layout.query_stride = queries == 1 ? 0 : keys;
+  layout.key_stride = keys == 1 ? 0 : 1;
+  layout.matrix_size = queries * keys;
+  return layout;
+}
+
 const Buffers::Axis* Buffers::find(std::string_view name, int index) const {
   for (const Axis& axis : known_) {
     if (axis.index == index && axis.name == name) return &axis;
@@ -124,6 +153,15 @@ void* Buffers::take_one(const Operand& operand, const char* role, bool is_presen
     const int64_t first = std::isdigit(name[0]) ? std::stoi(std::string(name)) : dims[shape.size()];
     if (!find(name, index)) known_.push_back({name, index, first});
     shape.push_back(extent(name, index));
+  }
+  if (operand.presence == Operand::kBroadcast) {
+    broadcasts_[std::string(operand.name) + role] = next_ - 1;
+    const size_t batch_rank = leading_.size() - rule_.has_groups;
+    for (size_t a = 0; a < rank; ++a) {
+      const bool fits =
+          a < batch_rank ? shape[a] % dims[a] == 0 : a >= leading_.size() && dims[a] == 1;
+      if (fits) shape[a] = dims[a];
+    }
   }
   const ffi::DataType types[] = {buffers_[0].element_type(), ffi::F32, ffi::PRED, ffi::S32,
                                  ffi::U32};

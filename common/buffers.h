@@ -1,6 +1,7 @@
 // Takes a custom call's buffers in order, and holds each to its declaration.
 #pragma once
 
+#include <map>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -8,6 +9,7 @@
 #include "common/base.h"
 #include "common/descriptors.h"
 #include "common/operands.h"
+#include "common/pair_layout.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_attn {
@@ -46,6 +48,8 @@ struct CallBuffers {
 // declarations name has one extent, which the first buffer that has the axis sets.
 class Buffers {
  public:
+  static constexpr const char* kGradient = "'s gradient";
+
   Buffers(const CallBuffers& call, size_t operand_count, size_t result_count);
 
   // Fills a struct of operands.h from the next buffers. An optional one with no elements is absent.
@@ -57,14 +61,15 @@ class Buffers {
     });
   }
 
-  // The first operands have a gradient exactly where they are present.
+  // The first operands have a gradient exactly where they are present. One that broadcasts may also
+  // be a constant, and have none.
   template <class Arrays>
   void take_gradients(Arrays& arrays) {
     size_t input = 0;
     arrays.for_each([&](auto*& array, const Operand& operand) {
-      const bool is_present = !is_empty(input++) || operand.presence == Operand::kRequired;
-      array =
-          static_cast<std::decay_t<decltype(array)>>(take_one(operand, "'s gradient", is_present));
+      bool is_present = !is_empty(input++) || operand.presence == Operand::kRequired;
+      if (operand.presence == Operand::kBroadcast) is_present &= !is_empty(next_);
+      array = static_cast<std::decay_t<decltype(array)>>(take_one(operand, kGradient, is_present));
     });
   }
 
@@ -77,6 +82,8 @@ class Buffers {
   int64_t groups() const { return rule_.has_groups ? leading_.back() : 1; }
   int64_t extent(std::string_view axis, int index = 0) const;
   void read_grid(std::string_view axis, int64_t (&extents)[kAxes]) const;
+  // Of an array that broadcasts over "heads *queries *keys". All zeros if it is absent.
+  PairLayout pair_layout(const std::string& name) const;
 
  private:
   struct Axis {
@@ -95,6 +102,7 @@ class Buffers {
   size_t next_ = 0;
   Shape leading_;
   std::vector<Axis> known_;
+  std::map<std::string, size_t> broadcasts_;  // their buffers, by name and role
 };
 
 }  // namespace jax_attn

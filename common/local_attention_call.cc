@@ -40,10 +40,12 @@ void check(const LocalAttention& p) {
           "global_query, global_key and global_value must come together");
   require(!p.additional || (in.additional_keys && in.additional_values),
           "additional_keys and additional_values must come together, and with any mask of theirs");
-  require((!p.data.global_mask && !p.data.segment_bounds) || (p.keys[0] == 1 && p.keys[1] == 1),
-          "global tokens and segment bounds need a grid whose first two axes have length 1");
-  require(!p.data.global_mask || (p.queries[0] == 1 && p.queries[1] == 1),
-          "global queries must be a sequence");
+  const LocalData& data = p.data;
+  require(!(data.global_mask || data.segment_bounds || data.key_ranges || data.query_bounds ||
+            data.dense_mask || in.dense_bias) ||
+              (p.keys[0] == 1 && p.keys[1] == 1 && p.queries[0] == 1 && p.queries[1] == 1),
+          "global tokens, bounds, ranges and dense operands need a grid whose first two axes have "
+          "length 1");
 }
 
 LocalAttention read_problem(Buffers& buffers, const AxisRules& rules, const ScoreRule& score) {
@@ -63,6 +65,8 @@ LocalAttention read_problem(Buffers& buffers, const AxisRules& rules, const Scor
   buffers.read_grid("*keys", p.keys);
   buffers.read_grid("*bias_shape", p.bias_shape);
   check(p);
+  p.dense_bias_layout = buffers.pair_layout("dense_bias");
+  p.dense_mask_layout = buffers.pair_layout("dense_mask");
   return p;
 }
 
@@ -85,10 +89,11 @@ LocalBackward read_local_backward(const CallBuffers& source, const AxisRules& ru
                                   const ScoreRule& score) {
   Buffers buffers(source, kOperands + LocalSaved::kCount + LocalCotangents::kCount,
                   LocalGradients::kCount);
-  LocalBackward call{read_problem(buffers, rules, score), {}, {}, {}};
+  LocalBackward call{read_problem(buffers, rules, score), {}, {}, {}, {}};
   buffers.take(call.saved);
   buffers.take(call.cotangents, "'s cotangent");
   buffers.take_gradients(call.gradients);
+  call.dense_gradient_layout = buffers.pair_layout(std::string("dense_bias") + Buffers::kGradient);
   check_remainder(call.problem, call.saved.remainder);
   return call;
 }

@@ -12,7 +12,9 @@
   ARRAY(void, global_value, kActivation, kOptional, "*keys kv_heads value_dim") \
   ARRAY(void, additional_keys, kActivation, kOptional, "additional kv_heads head_dim") \
   ARRAY(void, additional_values, kActivation, kOptional, "additional kv_heads value_dim") \
-  ARRAY(float, bias, kSum, kOptional, "heads *bias_shape")
+  ARRAY(float, bias, kSum, kOptional, "heads *bias_shape") \
+  ARRAY(float, sinks, kSum, kOptional, "heads") \
+  ARRAY(float, dense_bias, kSum, kBroadcast, "heads *queries *keys")
 
 #define JAX_ATTN_LOCAL_DATA(ARRAY) \
   ARRAY(AxisFrame, frames, kInt32, kOptional, "3 4") \
@@ -22,7 +24,10 @@
   ARRAY(uint8_t, additional_mask, kBool, kOptional, "additional") \
   ARRAY(uint32_t, dropout_seeds, kUint32, kOptional, "heads 2") \
   ARRAY(int32_t, dilations, kInt32, kOptional, "heads 3") \
-  ARRAY(Range, segment_bounds, kInt32, kOptional, "*keys 2")
+  ARRAY(Range, segment_bounds, kInt32, kOptional, "*keys 2") \
+  ARRAY(uint8_t, dense_mask, kBool, kBroadcast, "heads *queries *keys") \
+  ARRAY(Range, key_ranges, kInt32, kOptional, "*queries 2") \
+  ARRAY(Range, query_bounds, kInt32, kOptional, "*keys 2")
 
 #define JAX_ATTN_LOCAL_RESULTS(ARRAY) \
   ARRAY(void, out, kActivation, kRequired, "*queries heads value_dim") \

@@ -26,6 +26,12 @@ JAX_ATTN_INLINE BasicInterval<Int> intersect(BasicInterval<Int> a, BasicInterval
   return {greater(a.begin, b.begin), lesser(a.end, b.end)};
 }
 
+// The least interval that holds both.
+template <class Int>
+JAX_ATTN_INLINE BasicInterval<Int> hull(BasicInterval<Int> a, BasicInterval<Int> b) {
+  return {lesser(a.begin, b.begin), greater(a.end, b.end)};
+}
+
 // The most keys that one query can see.
 JAX_ATTN_INLINE int64_t window_span(const AxisRule& rule) {
   return int64_t{rule.before} + 1 + (rule.causal && !rule.shifts ? 0 : rule.after);
@@ -90,8 +96,7 @@ struct AxisFrame {
     return period > 0 ? position % static_cast<uint32_t>(period) : position;
   }
 
-  // The positions that exist and whose keys are in a buffer of `keys`. A query anywhere else is
-  // padding.
+  // The positions that exist and lie within `keys` of the keys' origin.
   JAX_ATTN_INLINE Interval present(int64_t keys) const {
     return intersect({0, extent}, {key_origin, key_origin + keys});
   }

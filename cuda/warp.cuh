@@ -9,7 +9,7 @@ namespace jax_attn::cuda {
 
 constexpr int kLanes = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
-constexpr float kInfinity = INFINITY;
+constexpr float kInfinity = INFINITY, kLog2E = 1.4426950408889634f;
 
 JAX_ATTN_DEVICE int lane() { return ptx::thread_index() % kLanes; }
 JAX_ATTN_DEVICE int warp() { return ptx::thread_index() / kLanes; }
@@ -26,6 +26,12 @@ JAX_ATTN_DEVICE float quad_max(float x) {
 JAX_ATTN_DEVICE float quad_sum(float x) {
   x += __shfl_xor_sync(kAllLanes, x, 1);
   return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+JAX_ATTN_DEVICE float warp_sum(float x) {
+#pragma unroll
+  for (int bit = 1; bit < kLanes; bit *= 2) x += __shfl_xor_sync(kAllLanes, x, bit);
+  return x;
 }
 
 // Calls `body(0)` to `body(kCount - 1)` with no loop left, so that arrays stay in registers.

@@ -4,8 +4,12 @@ from jax_attn import linen, masked, models, plot, reference
 from jax_attn._layers.neighborhood import NeighborhoodAttention
 from jax_attn._layers.self_referential import SelfReferentialAttention
 from jax_attn._layers.windowed import WindowedAttention
+from jax_attn._ops.dot_product import dot_product_attention
 from jax_attn._ops.export import export_checks
+from jax_attn._ops.flax_attention import attention_fn
+from jax_attn._ops.merging import merge_attentions
 from jax_attn._ops.neighborhood import neighborhood_attention
+from jax_attn._ops.rotary import rotary
 from jax_attn._ops.self_referential import self_referential_attention
 from jax_attn._ops.windowed import windowed_attention
 from jax_attn.masked import MaskedBatch, Packed, batched, pack, unpack
@@ -19,16 +23,20 @@ __all__ = [
     "Packed",
     "SelfReferentialAttention",
     "WindowedAttention",
+    "attention_fn",
     "batched",
+    "dot_product_attention",
     "export_checks",
     "linen",
     "load_torch_weights",
     "masked",
+    "merge_attentions",
     "models",
     "neighborhood_attention",
     "pack",
     "plot",
     "reference",
+    "rotary",
     "self_referential_attention",
     "unpack",
     "windowed_attention",

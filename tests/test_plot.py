@@ -1,5 +1,6 @@
 import sys
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,6 +45,50 @@ def test_weights_on_a_grid_rebuild_the_output():
     weights = plot.attention_weights(layer, x, queries=[(0, 6), (3, 2)])
     heads = jnp.einsum("qhyx,yxhd->qhd", weights, layer.value(x.transpose(1, 2, 0)))
     assert_close(layer.out(heads), layer(x)[:, [0, 3], [6, 2]].T)
+
+
+@pytest.mark.parametrize("context_features", [None, 8])
+def test_the_weights_on_context_rebuild_the_rest_of_the_output(context_features):
+    options = {"kernel_size": (3, 2), "context_features": context_features, "use_sinks": True}
+    layer = randomize(jax_attn.NeighborhoodAttention(2, 8, **options, rngs=nnx.Rngs(0)))
+    x, context = normal(5, 7, 8), normal(3, 8)
+    own, other = plot.attention_weights(
+        layer, x, context=context, queries=[(4, 1)], return_context=True
+    )
+    values = (layer.context_value if context_features else layer.value)(context)
+    heads = jnp.einsum("qhyx,yxhd->qhd", own, layer.value(x)) + jnp.einsum(
+        "qhm,mhd->qhd", other, values
+    )
+    assert_close(layer.out(heads)[0], layer(x, context=context)[4, 1])
+    with pytest.raises(ValueError, match="return_context needs"):
+        plot.attention_weights(layer, x, queries=[(4, 1)], return_context=True)
+
+
+def test_linen_layers():
+    class Model(nn.Module):
+        def setup(self):
+            self.first, self.second = (
+                jax_attn.linen.WindowedAttention(2, window=w) for w in (3, 1)
+            )
+
+        def __call__(self, x):
+            return self.second(self.first(x))
+
+    model, x = Model(), normal(9, 8)
+    variables = model.init(jax.random.key(0), x)
+    bound, twin = (
+        model.bind(variables),
+        jax_attn.WindowedAttention(2, 8, window=1, rngs=nnx.Rngs(0)),
+    )
+    nnx.update(twin, variables["params"]["second"])
+    want = plot.attention_weights(twin, bound.first(x), queries=[4])
+    assert_close(plot.attention_weights(model, variables, x, layer="second", queries=[4]), want)
+    assert_close(plot.attention_weights(bound, x, layer=bound.second, queries=[4]), want)
+    assert_close(plot.attention_weights(bound.second, bound.first(x), queries=[4]), want)
+    with pytest.raises(ValueError, match=r"one of \['first', 'second'\]"):
+        plot.attention_weights(bound, x, queries=[4])
+    with pytest.raises(TypeError, match="must be bound, or be followed by its variables"):
+        plot.attention_weights(model, x, layer="second", queries=[4])
 
 
 def test_a_layer_within_a_model():
@@ -108,6 +153,20 @@ def test_the_pattern_of_an_image(ax):
     assert ax.patches[0].get_xy() == (3.5, -0.5)
 
 
+def test_the_patterns_of_ranges_masks_and_other_queries(ax):
+    options = {"window": None, "key_range": (1, [2, 2, 3]), "mask": ~np.eye(3, dtype=bool)}
+    plot.pattern(jax_attn.windowed_attention, 3, **options, ax=ax)
+    plot.pattern(jax_attn.dot_product_attention, 2, query_shape=3, is_causal=True, ax=ax)
+    options = {"query_shape": (4, 3), "kernel_size": (1, 2), "queries": [(3, 2)]}
+    plot.pattern(jax_attn.neighborhood_attention, (2, 3), **options, ax=ax)
+    assert [image.get_array().tolist() for image in ax.images] == [
+        [[0, 1, 0], [0, 0, 0], [0, 1, 0]],
+        [[1, 0], [1, 1], [1, 1]],
+        [[0, 0, 0], [0, 1, 1]],
+    ]
+    assert ax.patches[0].get_bbox().bounds == (1.5, 1, 1, 0.5)
+
+
 def test_text_wraps_and_is_shaded(ax):
     plot.text(["$a_", " b$\n", " c"], [0.1, 0.4, 0.2], query=-1, width=8, ax=ax)
     ax.figure.draw_without_rendering()
@@ -133,7 +192,7 @@ def test_invisible_tokens_and_wrong_arguments(ax):
     assert len(ax.patches) == 4 + 3  # a box for each, and a mark for all but the space
     with pytest.raises(TypeError, match="tokens must be strings"):
         plot.text([17], [1], ax=ax)
-    with pytest.raises(TypeError, match="must be windowed_attention or neighborhood_attention"):
+    with pytest.raises(TypeError, match="must be windowed_attention, neighborhood_attention"):
         plot.pattern(jax_attn.self_referential_attention, 8, ax=ax)
 
 

@@ -29,6 +29,7 @@ def _lists(kernel: Kernel) -> Iterator[str]:
         for name, operand in zip(group._fields, declared(group), strict=True):
             element, kind = operand.struct or _ELEMENTS[operand.dtype], operand.dtype.capitalize()
             presence = "kOptional" if name in group._field_defaults else "kRequired"
+            presence = "kBroadcast" if operand.broadcasts else presence
             if operand.is_saved or role != "saved":
                 lines.append(f'  ARRAY({element}, {name}, k{kind}, {presence}, "{operand.axes}")')
         yield " \\\n".join(lines) + "\n"

@@ -19,11 +19,11 @@ struct KeyHead {
 // another. With twice as many accumulators as threads, few items wait and the sums stay cached.
 class Rotation {
  public:
-  Rotation(const LocalAttention& p, int64_t steps, int64_t threads)
+  Rotation(const LocalAttention& p, int64_t steps, int64_t most_accumulators)
       : kv_heads_(p.kv_heads),
         all_heads_(p.examples * p.kv_heads),
         steps_(steps),
-        accumulators_(std::clamp<int64_t>(all_heads_, 1, 2 * threads)) {}
+        accumulators_(std::clamp<int64_t>(all_heads_, 1, most_accumulators)) {}
 
   int64_t accumulators() const { return accumulators_; }
   int64_t items() const { return round_up(all_heads_, accumulators_) * steps_; }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cpu/local/accumulators.h"
+#include "cpu/local/dense_bias.h"
 #include "cpu/local/isolation.h"
 #include "cpu/workers.h"
 
@@ -35,9 +36,9 @@ class LocalBackwardWorker {
     panels_.assign(plan_, block, tiles_, round.index);
     for (bool isolates : {false, true}) {
       isolates_ = isolates;
-      if (try_round(block)) break;
+      if (try_round(round)) break;
     }
-    return panels_.size() > 0 || block.rounds > 1;
+    return panels_.size() > 0 || block.rounds > 1 || p_.inputs.sinks;
   }
 
   void add_gradients(const Round& round, KeyHead key_head, Accumulator& sums) {
@@ -45,19 +46,34 @@ class LocalBackwardWorker {
     for (int i = 0; i < panels_.size(); ++i) {
       const PackedPanel& panel = panels_[i];
       sums.keys(panel.set).add(key_head, panel.visibility, gradients_[i]);
+      if (has_dense_gradient(panel)) {
+        const PairLayout& layout = call_.dense_gradient_layout;
+        float* matrix = call_.gradients.dense_bias + layout.start(block.example, block.head);
+        dense_gradients_[i].add_to(matrix, layout, tiles_, panel.visibility);
+      }
       if (!panel.has_bias) continue;
       panel.visibility.collect_bias(gradients_[i].bias.data(),
                                     call_.gradients.bias + bias_offset(p_, block));
     }
+    if (p_.inputs.sinks) call_.gradients.sinks[head_number(p_, block)] += sum_lanes(sink_gradient_);
     if (block.rounds > 1) add_query_gradients(round, sums.queries(block.head));
   }
 
  private:
   int64_t tile_size() const { return padded(p_.head_dim) * lanes_; }
 
+  bool has_dense_gradient(const PackedPanel& panel) const {
+    return panel.has_dense_bias && call_.gradients.dense_bias;
+  }
+
   // Gives up at a result that is not finite, unless it isolates already.
-  bool try_round(const Block& block) {
-    for (int i = 0; i < panels_.size(); ++i) gradients_[i].clear(panels_[i], lanes_);
+  bool try_round(const Round& round) {
+    const Block& block = round.block;
+    sink_gradient_ = Floats{};
+    for (int i = 0; i < panels_.size(); ++i) {
+      gradients_[i].clear(panels_[i], lanes_);
+      if (has_dense_gradient(panels_[i])) dense_gradients_[i].clear(tiles_, panels_[i].visibility);
+    }
 
     // With one round a tile is finished at once, and all can share one sum that stays cached.
     const bool alone = block.rounds == 1;
@@ -70,9 +86,8 @@ class LocalBackwardWorker {
       if (tile.real || !alone) std::fill_n(query_gradient, tile_size(), 0.0f);
       if (tile.real) {
         load_tile(block, tile);
-        for (int i = 0; i < panels_.size(); ++i) {
-          differentiate(tile, panels_[i], gradients_[i], query_gradient);
-        }
+        if (p_.inputs.sinks && round.index == 0) differentiate_sink(block);
+        for (int i = 0; i < panels_.size(); ++i) differentiate(block, t, i, query_gradient);
         // All else that could spoil a hidden pair also spoils the queries' gradient.
         if (!isolates_ && !(is_finite(query_gradient, tile_size()) &&
                             is_finite(query_rows_.data(), tile_size()))) {
@@ -153,13 +168,30 @@ class LocalBackwardWorker {
     }
   }
 
+  // A sink is a logit whose value is 0.
+  void differentiate_sink(const Block& block) {
+    const float sink = p_.inputs.sinks[head_number(p_, block)];
+    for (int lane = 0; lane < lanes_; lane += kWidth) {
+      const Floats row_max = load(row_maxima_ + lane);
+      const Floats probability = exp_nonpositive(sink - row_max - load(log_totals_ + lane));
+      const Floats term = probability * load(baselines_ + lane);
+      sink_gradient_ -= Mask(lane, live_)({0, kEveryLane, 0}, term, 0);
+    }
+  }
+
   // With P the probabilities and dO the cotangent:
   //   dP = dO V',  dS = P (dP - baseline),  dV += P' dO,  dK += dS' Q,  dQ += dS K.
-  void differentiate(const Tile& tile, PackedPanel& panel, PanelGradients& gradients,
-                     float* query_gradient) {
+  void differentiate(const Block& block, int64_t t, int which, float* query_gradient) {
+    const Tile& tile = tiles_[t];
+    PackedPanel& panel = panels_[which];
+    PanelGradients& gradients = gradients_[which];
+    const KeyList keys = panel.keys_of(tile, prefetcher_);
+    if (has_dense_gradient(panel)) dense_gradients_[which].start(t, keys.all());
+
     alignas(64) float p[kChunkFloats], ds[kChunkFloats], slopes[kChunkFloats];
-    for_each_chunk(panel.keys_of(tile, prefetcher_), lanes_, [&](const Chunk chunk) {
+    for_each_chunk(keys, lanes_, [&](const Chunk chunk) {
       compute_logits(p_.score, panel, chunk, query_columns_.data(), p, slopes, prefetcher_);
+      if (panel.has_dense_bias) add_dense_bias(p_, block, tile, panel.visibility, chunk, p);
       dot_keys(chunk, panel.values, cotangent_columns_.data(), ds, prefetcher_);
 
       if (p_.data.dropout_seeds) {
@@ -171,6 +203,7 @@ class LocalBackwardWorker {
         for (float* pairs : {p, ds}) clear_hidden(chunk, live_, pairs);
         if (p_.score.softcap > 0) clear_hidden(chunk, live_, slopes);
       }
+      if (has_dense_gradient(panel)) dense_gradients_[which].keep(t, chunk, ds);
       if (panel.has_bias) {
         for_each_vector(chunk, [&, bias = gradients.bias.data()](int j, int lane, int at) {
           add_to(bias + bias_at(chunk, j, lane), load(ds + at));
@@ -240,6 +273,8 @@ class LocalBackwardWorker {
   RoundPanels panels_;
   Prefetcher prefetcher_;
   PanelGradients gradients_[kPanelsPerRound];
+  DenseBiasGradient dense_gradients_[kPanelsPerRound];
+  Floats sink_gradient_{};
   Scratch query_gradients_;
 
   // The current tile, as [lanes, dim] and as [dim, lanes]. Queries are scaled.
@@ -259,6 +294,8 @@ inline void clear_gradients(const LocalBackward& call, const Workers& workers) {
       {g.global_query ? g.query : nullptr, query_bytes},
       {g.global_query, query_bytes},
       {g.bias, p.examples * p.heads * p.bias_count() * int64_t{sizeof(float)}},
+      {g.sinks, p.examples * p.heads * int64_t{sizeof(float)}},
+      {g.dense_bias, call.dense_gradient_layout.size() * int64_t{sizeof(float)}},
   });
 }
 
@@ -269,7 +306,11 @@ inline void local_backward(const LocalBackward& call, const Workers& workers) {
   const Plan plan(p, kWidth);
   const int64_t sharing = p.heads_per_kv_head();
   const int64_t steps = sharing * plan.round_slots() + 1;  // the last one finishes the sums
-  const Rotation rotation(p, steps, workers.threads());
+  // Where key heads share a dense bias, all items must add to its gradient in one order.
+  const PairLayout& dense = call.dense_gradient_layout;
+  const bool is_shared =
+      call.gradients.dense_bias && dense.examples * dense.heads < p.examples * p.heads;
+  const Rotation rotation(p, steps, is_shared ? 1 : 2 * workers.threads());
   std::vector<Accumulator> sums;
   for (int64_t i = 0; i < rotation.accumulators(); ++i) sums.emplace_back(call);
 

@@ -1,6 +1,7 @@
 // The forward pass of local attention, with an online softmax.
 #pragma once
 
+#include "cpu/local/dense_bias.h"
 #include "cpu/local/isolation.h"
 #include "cpu/workers.h"
 
@@ -40,7 +41,7 @@ class LocalForwardWorker {
         if (round == 0 && t + 1 < tiles_.size()) prefetch(block, tiles_[t + 1]);
         if (tile.real) {
           if (round == 0) begin(block, tile, state);
-          for (int i = 0; i < panels_.size(); ++i) attend(tile, panels_[i], state);
+          for (int i = 0; i < panels_.size(); ++i) attend(block, tile, panels_[i], state);
         }
         if (round < block.rounds - 1) continue;
         const int64_t sums = padded(p_.value_dim) * lanes_;
@@ -79,14 +80,17 @@ class LocalForwardWorker {
     load_lanes(tile, lanes_, p_.element, query_array(p_.inputs, block), p_.head_dim, rows_.data());
     transpose(rows_.data(), lanes_, padded(p_.head_dim), state.queries, p_.score.scale);
     std::fill_n(state.sums, padded(p_.value_dim) * lanes_, 0.0f);
-    std::fill_n(state.row_maxima, lanes_, -kInfinity);
-    std::fill_n(state.totals, lanes_, 0.0f);
+    // A sink is the first logit that a row meets.
+    const float sink = p_.inputs.sinks ? p_.inputs.sinks[head_number(p_, block)] : -kInfinity;
+    std::fill_n(state.row_maxima, lanes_, sink);
+    std::fill_n(state.totals, lanes_, sink == -kInfinity ? 0 : 1 + 0 * sink);
   }
 
-  void attend(const Tile& tile, PackedPanel& panel, const State& state) {
+  void attend(const Block& block, const Tile& tile, PackedPanel& panel, const State& state) {
     alignas(64) float weights[kChunkFloats], decay[kWideTile];
     for_each_chunk(panel.keys_of(tile, prefetcher_), lanes_, [&](const Chunk& chunk) {
       compute_logits(p_.score, panel, chunk, state.queries, weights, nullptr, prefetcher_);
+      if (panel.has_dense_bias) add_dense_bias(p_, block, tile, panel.visibility, chunk, weights);
       update_softmax(chunk, state, weights, decay);
       if (p_.data.dropout_seeds) {
         const Dropout dropout(p_.score, tile, panel, chunk.keys);

@@ -69,8 +69,13 @@ auto* query_array(const Arrays& arrays, const Block& block) {
   return block.global && arrays.global_query ? arrays.global_query : arrays.query;
 }
 
+// Among the heads of all examples.
+inline int64_t head_number(const LocalAttention& problem, const Block& block) {
+  return block.example * problem.heads + block.head;
+}
+
 inline int64_t bias_offset(const LocalAttention& problem, const Block& block) {
-  return (block.example * problem.heads + block.head) * problem.bias_count();
+  return head_number(problem, block) * problem.bias_count();
 }
 
 // Keys are packed a share for each tile, so that fetching them overlaps the tiles' arithmetic.
@@ -87,6 +92,7 @@ class PackedPanel {
     values.reserve(visibility);
     fetched_ = {0, 0};
     share_ = ceil_div(visibility.size(), tiles.size());
+    has_dense_bias = p.inputs.dense_bias && set != KeySet::kAdditional;
     has_bias = p.inputs.bias && set == KeySet::kWindow;
     if (has_bias) {
       visibility.spread_bias(p.inputs.bias + bias_offset(p, block),
@@ -113,7 +119,7 @@ class PackedPanel {
   KeySet set{};
   Visibility visibility;
   KeyRows keys, values;
-  bool has_bias = false;
+  bool has_bias = false, has_dense_bias = false;
   Scratch bias;
 
  private:

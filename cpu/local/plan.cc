@@ -19,21 +19,42 @@ int64_t panel_count(const Block& block) {
   return count;
 }
 
-// No two tokens of one of the example's segments are this far apart. It is a power of 2, so that
-// examples share tilings.
+// No two tokens of one of the example's segments are further apart.
 int64_t segment_reach(const LocalAttention& problem, int64_t example) {
   if (!problem.data.segment_bounds) return INT32_MAX;
-  int64_t reach = 1;
+  int64_t reach = 0;
   Range last = {0, 0};
   for (int64_t i = 0; i < problem.keys[2]; ++i) {
     const Range own = problem.data.segment_bounds[example * problem.keys[2] + i];
     if (own.begin < last.begin || own.end < last.end || i < own.begin || i >= own.end) {
       throw std::invalid_argument("segment_bounds must hold their keys, and never decrease");
     }
-    while (reach < own.end - own.begin) reach *= 2;
+    reach = greater(reach, own.size());
     last = own;
   }
-  return problem.rules[2].shifts ? INT32_MAX : reach;
+  return reach;
+}
+
+// No query is further from a key in its range.
+int64_t range_reach(const LocalAttention& problem, int64_t example) {
+  if (!problem.data.key_ranges) return INT32_MAX;
+  const AxisFrame frame = problem.frame(example, 2);
+  int64_t reach = 0;
+  for (int64_t i = 0; i < problem.queries[2]; ++i) {
+    const Interval keys = intersect(problem.key_range(example, i), frame.present(problem.keys[2]));
+    const int64_t at = frame.query_origin + i;
+    if (keys.size() > 0) reach = std::max({reach, at - keys.begin, keys.end - 1 - at});
+  }
+  return reach;
+}
+
+// A window need be no wider on either side. It is a power of 2, so that examples share tilings.
+int64_t needed_reach(const LocalAttention& problem, int64_t example) {
+  const int64_t needed = lesser(segment_reach(problem, example), range_reach(problem, example));
+  if (needed >= INT32_MAX || problem.rules[2].shifts) return INT32_MAX;
+  int64_t reach = 1;
+  while (reach < needed) reach *= 2;
+  return reach;
 }
 
 LocalAttention reaching(LocalAttention problem, int64_t reach) {
@@ -63,7 +84,7 @@ Plan::Plan(const LocalAttention& problem, int vector_width)
   head_tilings_.resize(problem.examples * problem.heads);
   int64_t reach = 0;
   for (size_t i = 0; i < head_tilings_.size(); ++i) {
-    if (i % problem.heads == 0) reach = segment_reach(problem, i / problem.heads);
+    if (i % problem.heads == 0) reach = needed_reach(problem, i / problem.heads);
     Extents dilation;
     for (int a = 0; a < kAxes; ++a) dilation[a] = problem.dilation_of(i, a);
     const auto [entry, is_new] = tilings_.try_emplace({dilation, reach});
@@ -133,7 +154,7 @@ std::optional<Round> Plan::round(int64_t example, int64_t head, int64_t slot) co
 std::optional<Block> Plan::global_block(int64_t example, int64_t head, int64_t index) const {
   const Run queries = global_queries(example).piece(index, kGlobalBlock);
   if (queries.count == 0) return std::nullopt;
-  const Interval keys = reachable(example, 2, queries[0], queries[queries.count - 1]);
+  const Interval keys = reachable(example, 2, queries, {0, queries.count});
   Block block{};
   block.example = example;
   block.head = head;
@@ -142,7 +163,8 @@ std::optional<Block> Plan::global_block(int64_t example, int64_t head, int64_t i
   block.tile = {1, 1, queries.count <= kNarrowTile ? kNarrowTile : kWideTile};
   block.halo = line(example, {keys.begin, 1, keys.size()});
   block.panel = {1, 1, capacity_};
-  block.rounds = greater(panel_count(block), ceil_div(problem_.additional, capacity_));
+  block.rounds =
+      std::max({int64_t{1}, panel_count(block), ceil_div(problem_.additional, capacity_)});
   return block;
 }
 
@@ -169,19 +191,31 @@ std::optional<Block> Plan::window_block(int64_t example, int64_t head, int64_t i
   return block;
 }
 
-// The keys that exist and may share a segment with the present queries from `first` to `last`.
-Interval Plan::reachable(int64_t example, int axis, int64_t first, int64_t last) const {
+// The keys that exist, and that segments and ranges may leave to the `present` among `queries`.
+Interval Plan::reachable(int64_t example, int axis, const Run& queries, Interval present) const {
   const AxisFrame own = frame(example, axis);
-  const Interval present = own.present(problem_.keys[axis]);
-  if (!problem_.data.segment_bounds || axis != 2) return present;
-  return intersect(present, problem_.segments_between(example, own.key_origin, first, last));
+  Interval keys = own.present(problem_.keys[axis]);
+  if (axis != 2) return keys;
+  if (problem_.data.segment_bounds) {
+    keys =
+        intersect(keys, problem_.segments_between(example, own.key_origin, queries[present.begin],
+                                                  queries[present.end - 1]));
+  }
+  if (!problem_.data.key_ranges) return keys;
+  Interval ranges = kNothing;
+  for (int64_t i = present.begin; i < present.end; ++i) {
+    const Interval range =
+        intersect(keys, problem_.key_range(example, queries[i] - own.query_origin));
+    if (range.size() > 0) ranges = hull(ranges, range);
+  }
+  return ranges.size() > 0 ? ranges : Interval{0, 0};
 }
 
 Run Plan::halo(int64_t example, int axis, const Run& queries) const {
-  const Interval present = frame(example, axis).present(problem_.keys[axis]);
+  const Interval present = frame(example, axis).present(problem_.room_for_queries(axis));
   const auto [begin, end] = queries.within(present);
   if (begin >= end) return {0, 1, 0};
-  const Interval keys = reachable(example, axis, queries[begin], queries[end - 1]);
+  const Interval keys = reachable(example, axis, queries, {begin, end});
   const int64_t step = queries.step, group = queries[begin] % step;
   const int64_t members = ceil_div(frame(example, axis).extent - group, step);
   const Window window(problem_.rules[axis]);

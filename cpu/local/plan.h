@@ -17,6 +17,9 @@
 
 namespace jax_attn::cpu {
 
+// Where a hull starts from.
+constexpr Interval kNothing{INT32_MAX, INT32_MIN};
+
 // Increasing positions along one axis: evenly spaced, or listed.
 struct Run {
   int64_t first = 0, step = 1, count = 1;
@@ -86,12 +89,12 @@ class Plan {
   Run global_queries(int64_t example) const;
   std::optional<Block> global_block(int64_t example, int64_t head, int64_t index) const;
   std::optional<Block> window_block(int64_t example, int64_t head, int64_t index) const;
-  Interval reachable(int64_t example, int axis, int64_t first, int64_t last) const;
+  Interval reachable(int64_t example, int axis, const Run& queries, Interval present) const;
   Run halo(int64_t example, int axis, const Run& queries) const;
 
   const LocalAttention& problem_;
   const int64_t capacity_;
-  std::map<std::pair<Extents, int64_t>, Tiling> tilings_;  // by dilation and segments' reach
+  std::map<std::pair<Extents, int64_t>, Tiling> tilings_;  // by dilation and reach
   std::vector<const Tiling*> head_tilings_;
   std::vector<std::vector<int32_t>> global_positions_;  // by example
   int64_t listed_rounds_ = 1;                           // for the most global or additional keys

@@ -39,7 +39,7 @@ void Tiles::find_places(const LocalAttention& p, const Block& block) {
   int64_t row_stride = p.heads, key_stride = 1;
   for (int a = kAxes - 1; a >= 0; --a) {
     const AxisFrame frame = p.frame(block.example, a);
-    const Interval present = frame.present(p.keys[a]);
+    const Interval present = frame.present(p.room_for_queries(a));
     places_[a].resize(block.queries[a].count);
     for (int64_t i = 0; i < block.queries[a].count; ++i) {
       const int64_t position = block.queries[a][i];

@@ -94,7 +94,9 @@ Extents choose_block(const Group& group, const Extents& tile, int64_t queries_pe
 
 int64_t panel_capacity(const LocalAttention& problem) {
   constexpr int64_t kFloats = 1 << 19;
-  return std::clamp<int64_t>(kFloats / (problem.head_dim + problem.value_dim), 256, 4096);
+  // A dense bias's gradient takes a float for each of a block's queries and a panel's keys.
+  const int64_t most = problem.inputs.dense_bias ? 1024 : 4096;
+  return std::clamp<int64_t>(kFloats / (problem.head_dim + problem.value_dim), 256, most);
 }
 
 Tiling choose_tiling(const LocalAttention& problem, const Extents& dilation, int vector_width) {

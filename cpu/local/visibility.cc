@@ -7,10 +7,7 @@
 namespace jax_attn::cpu {
 namespace {
 
-constexpr Interval kNothing{INT32_MAX, INT32_MIN};
 constexpr size_t kMostShared = 16;  // lists, which are searched one by one
-
-Interval hull(Interval a, Interval b) { return {lesser(a.begin, b.begin), greater(a.end, b.end)}; }
 
 }  // namespace
 
@@ -20,11 +17,14 @@ void Visibility::assign(const LocalAttention& problem, const Block& block, const
   block_ = &block;
   tiles_ = &tiles;
   panel_ = panel;
+  const bool is_in_sequence = panel.set != KeySet::kAdditional;
+  has_dense_mask_ = is_in_sequence && problem.data.dense_mask;
   find_rows();
+  if (is_in_sequence && (problem.data.dense_mask || problem.inputs.dense_bias)) find_key_places();
   for (int a = 0; a < kAxes; ++a) {
     find_intervals(a);
-    if (a == 2 && problem.data.segment_bounds && panel.set != KeySet::kAdditional)
-      narrow_to_segments();
+    if (a == 2 && is_in_sequence && problem.data.segment_bounds) narrow_to_segments();
+    if (a == 2 && is_in_sequence && problem.data.key_ranges) narrow_to_ranges();
     find_kinds(a);
     axis_lanes_[a].resize(panel.keys[a].count + 1);
   }
@@ -91,6 +91,18 @@ void Visibility::find_rows() {
           std::find_if(rows_.rbegin(), rows_.rend(), [](int64_t row) { return row != kHidden; });
 }
 
+void Visibility::find_key_places() {
+  const int64_t origin = problem_->frame(block_->example, 2).key_origin;
+  key_places_.resize(size());
+  for (int64_t j = 0; j < size(); ++j) key_places_[j] = panel_.keys[2][j] - origin;
+}
+
+int64_t Visibility::dense_row(const PairLayout& layout, const Tile& tile, int lane) const {
+  const int64_t position = block_->queries[2][tile.origin[2] + tiles_->offset(lane)[2]];
+  const int64_t place = position - problem_->frame(block_->example, 2).query_origin;
+  return place * layout.query_stride;
+}
+
 void Visibility::find_intervals(int axis) {
   const Run &queries = block_->queries[axis], &keys = panel_.keys[axis];
   const AxisRule& rule = problem_->rules[axis];
@@ -130,6 +142,15 @@ void Visibility::narrow_to_segments() {
         problem_->segments_between(block_->example, frame.key_origin, queries[i], queries[i]);
     if (own.begin != segment.begin || own.end != segment.end) indices = keys.within(segment = own);
     intervals_[2][i] = intersect(intervals_[2][i], indices);
+  }
+}
+
+void Visibility::narrow_to_ranges() {
+  const Run &queries = block_->queries[2], &keys = panel_.keys[2];
+  const int64_t origin = problem_->frame(block_->example, 2).query_origin;
+  for (int64_t i = 0; i < queries.count; ++i) {
+    const Interval range = problem_->key_range(block_->example, queries[i] - origin);
+    intervals_[2][i] = intersect(intervals_[2][i], keys.within(range));
   }
 }
 
@@ -180,11 +201,13 @@ KeyList Visibility::list(const Tile& tile) {
   const Keys keys = list.all();
   const auto is_hidden = [&](VisibleKey key) { return rows_[keys.shift + key.index] == kHidden; };
   const bool may_be_hidden = list.shift + list.end > first_hidden_;
-  if ((shared.lanes & ~tile.real) == 0 && segments_.empty() &&
+  if ((shared.lanes & ~tile.real) == 0 && segments_.empty() && !has_dense_mask_ &&
       !(may_be_hidden && std::any_of(keys.first, keys.first + keys.count, is_hidden))) {
     return list;
   }
 
+  if (has_dense_mask_ && keys.count > 0)
+    read_dense_mask(tile, {keys.index(0), list.shift + list.end});
   KeyList own{own_list_.data(), {}, 0, lesser(list.shift + list.end, used_)};
   for (int part = 0, read = 0; part < 3; read += list.counts[part++]) {
     VisibleKey* const to = own_list_.data() + own.all().count;
@@ -265,10 +288,33 @@ int Visibility::write_box(const Tile& tile, const std::array<Interval, kAxes>& s
   return count;
 }
 
+// Fills dense_lanes_ for these keys.
+void Visibility::read_dense_mask(const Tile& tile, Interval keys) {
+  const PairLayout& layout = problem_->dense_mask_layout;
+  const uint8_t* matrix = problem_->data.dense_mask + layout.start(block_->example, block_->head);
+  const int64_t count = keys.size(), stride = layout.key_stride;
+  const int32_t* places = key_places_.data() + keys.begin;
+  const bool are_adjacent = (places[count - 1] - places[0]) * stride == count - 1;
+  dense_lanes_.resize(size());
+  Lanes* __restrict const lanes = dense_lanes_.data() + keys.begin;
+  std::fill_n(lanes, count, 0);
+  const auto read = [&](int lane, Lanes bits) {
+    const uint8_t* row = matrix + dense_row(layout, tile, lane);
+    if (are_adjacent) {
+      row += places[0] * stride;
+      for (int64_t j = 0; j < count; ++j) lanes[j] |= -Lanes{row[j] != 0} & bits;
+    } else {
+      for (int64_t j = 0; j < count; ++j) lanes[j] |= -Lanes{row[places[j] * stride] != 0} & bits;
+    }
+  };
+  if (layout.query_stride == 0) return read(0, tile.real);
+  for_each_lane(tile.real, [&](int lane) { read(lane, Lanes{1} << lane); });
+}
+
 int Visibility::apply_masks(const Tile& tile, Keys keys, VisibleKey* list) const {
   int count = 0;
   for (int j = 0; j < keys.count; ++j) {
-    const Lanes lanes = keys[j].lanes & tile.real;
+    const Lanes lanes = keys[j].lanes & (has_dense_mask_ ? dense_lanes_[keys.index(j)] : tile.real);
     list[count] = {int32_t(keys.index(j)), lanes, keys[j].bias_row};
     count += lanes != 0 && rows_[keys.index(j)] != kHidden;
   }
@@ -298,12 +344,14 @@ int64_t Visibility::bias_rows() const {
   return displacements_[0].size() * displacements_[1].size() * displacements_[2].size();
 }
 
-// Calls visit(index in the rows, index in the table) for every entry that lies inside the table.
+// Calls visit(index in the rows, index in the table). Along the last axis, whatever lies beyond the
+// table takes the entry at its end.
 template <class Visit>
 void Visibility::for_each_bias_entry(Visit visit) const {
   const int64_t* shape = problem_->bias_shape;
   const int64_t lanes = tiles_->lanes();
   const int64_t size1 = displacements_[1].size(), size2 = displacements_[2].size();
+  const bool clips = !problem_->bias_covers_window(2);
   Extents corner;  // the table index of the first row, for the lane at the tile's origin
   for (int a = 0; a < kAxes; ++a) {
     const Run& keys = panel_.keys[a];
@@ -318,11 +366,13 @@ void Visibility::for_each_bias_entry(Visit visit) const {
         if (i0 < 0 || i0 >= shape[0] || i1 < 0 || i1 >= shape[1]) continue;
         const int64_t i2 = corner[2] - offset[2];
         const int64_t in_rows = (j0 * size1 + j1) * size2 * lanes + lane;
-        const int64_t in_table = (i0 * shape[1] + i1) * shape[2] + i2;
-        const Interval inside = intersect({0, size2}, {-i2, shape[2] - i2});
-        for (int64_t j2 = inside.begin; j2 < inside.end; ++j2) {
-          visit(in_rows + j2 * lanes, in_table + j2);
-        }
+        const int64_t line = (i0 * shape[1] + i1) * shape[2], last = shape[2] - 1;
+        const int64_t begin = std::clamp<int64_t>(-i2, 0, size2);
+        const int64_t end = std::clamp<int64_t>(last + 1 - i2, begin, size2);
+        for (int64_t j2 = begin; j2 < end; ++j2) visit(in_rows + j2 * lanes, line + i2 + j2);
+        if (!clips) continue;
+        for (int64_t j2 = 0; j2 < begin; ++j2) visit(in_rows + j2 * lanes, line);
+        for (int64_t j2 = end; j2 < size2; ++j2) visit(in_rows + j2 * lanes, line + last);
       }
     }
   }

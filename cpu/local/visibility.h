@@ -1,8 +1,8 @@
 // Which keys of a panel each lane of a tile sees.
 //
-// Windows, causality, padding, segments and global tokens all end here, in a list of keys with a
-// bit for each lane. A key that no lane sees is left off the list, so it costs no arithmetic and
-// what it holds is never read.
+// Windows, causality, masks, ranges, segments and global tokens all end here, in a list of keys
+// with a bit for each lane. A key that no lane sees is left off the list, so it costs no arithmetic
+// and what it holds is never read.
 #pragma once
 
 #include <vector>
@@ -56,7 +56,12 @@ class Visibility {
   const int64_t* rows() const { return rows_.data(); }
   uint32_t dropout_code(int64_t index) const { return dropout_codes_[index]; }
 
-  // Valid until the next call.
+  // In a call with a dense mask or bias: each key's place in its array, and where a real lane's row
+  // starts in its head's matrix.
+  const int32_t* key_places() const { return key_places_.data(); }
+  int64_t dense_row(const PairLayout& layout, const Tile& tile, int lane) const;
+
+  // Valid until the next call. A sequence's keys are in order.
   KeyList list(const Tile& tile);
 
   // The bias of a key for all lanes depends only on where the key lies from the tile's origin. So
@@ -76,14 +81,17 @@ class Visibility {
   };
 
   void find_rows();
+  void find_key_places();
   void find_intervals(int axis);
   void narrow_to_segments();
+  void narrow_to_ranges();
   void find_kinds(int axis);
   int64_t index_of(const Extents& place) const;
   const Shared& in_windows(const Tile& tile);
   KeyList write_list(const Tile& tile, VisibleKey* list);
   int write_box(const Tile& tile, const std::array<Interval, kAxes>& seen, VisibleKey* list) const;
   Interval mark_lanes(const Tile& tile, int axis);
+  void read_dense_mask(const Tile& tile, Interval keys);
   int apply_masks(const Tile& tile, Keys keys, VisibleKey* list) const;
   int apply_segments(const Tile& tile, VisibleKey* list, int count) const;
   template <class Visit>
@@ -93,11 +101,12 @@ class Visibility {
   const Block* block_ = nullptr;
   const Tiles* tiles_ = nullptr;
   Panel panel_{};
+  bool has_dense_mask_ = false;
 
   // By key.
   std::vector<int64_t> rows_;
   int64_t first_hidden_ = 0, used_ = 0;
-  std::vector<int32_t> segments_;
+  std::vector<int32_t> segments_, key_places_;
   std::vector<uint32_t> dropout_codes_;
   // By axis: the keys that each of the block's queries sees, and their displacements.
   std::array<std::vector<Interval>, kAxes> intervals_;
@@ -106,6 +115,7 @@ class Visibility {
   std::array<std::vector<int64_t>, kAxes> kinds_;
   // For the current tile.
   std::array<std::vector<Lanes>, kAxes> axis_lanes_;
+  std::vector<Lanes> dense_lanes_;  // by key
 
   std::vector<Shared> shared_;
   std::vector<VisibleKey> shared_lists_, own_list_;

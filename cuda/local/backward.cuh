@@ -60,7 +60,7 @@ class Backward {
     }
   }
 
-  // The table's gradient cannot be taken back, so the first walk alone adds to it.
+  // A bias's gradient cannot be taken back, so the first walk alone adds to it.
   JAX_ATTN_DEVICE bool sums_bias(const TokenSet& column_set) const {
     return pass_.sums_bias && column_set.kind == SetKind::kWindow && !isolation_.is_on();
   }
@@ -94,6 +94,7 @@ class Backward {
         features_.cap(weights, [&](float slope, int r, int j) { slopes(r, j) = slope; });
       }
       features_.add_bias(weights, column_set, stage.traits);
+      DensePairs<C>(pass_, shared_, column_set, stage).add_bias(weights);
     }
     mask.hide(weights, rows_);
     weights.for_each([&](float& x, int r, int j) {
@@ -114,10 +115,14 @@ class Backward {
         if (!is_kept) weights(r, j) = 0;
       });
     }
-    if constexpr (kMaySumBias) {
-      if (sums_bias(column_set)) {
-        clear_hidden(stage, mask, gradients);
-        record_logit_gradients<C>(shared_.logit_gradients, gradients);
+    if constexpr (C::kGeneral) {
+      const DensePairs<C> dense(pass_, shared_, column_set, stage);
+      const bool sums_dense = dense.has_gradient() && !isolation_.is_on();
+      const bool sums_table = kMaySumBias && sums_bias(column_set);
+      if (sums_dense || sums_table) clear_hidden(stage, mask, gradients);
+      if (sums_dense) dense.add_gradient(gradients);
+      if constexpr (kMaySumBias) {
+        if (sums_table) record_logit_gradients<C>(shared_.logit_gradients, gradients);
       }
     }
     if (C::kGeneral && features_.has_softcap()) {

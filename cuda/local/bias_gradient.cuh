@@ -41,13 +41,17 @@ JAX_ATTN_DEVICE float sum_displacement(const PairTable<C>& table, const TileShap
 
 // The whole block adds the recorded tile, whose first column has `first_ranks`, to its copy.
 template <class C>
-JAX_ATTN_DEVICE void sum_bias_gradient(const Pass& pass, const Shared<C>& shared,
+JAX_ATTN_DEVICE void sum_bias_gradient(const Pass& pass, Shared<C>& shared,
                                        const TileShape& columns,
                                        const uint32_t (&first_ranks)[kAxes]) {
   const LocalAttention& p = pass.problem;
   const TileShape& rows = pass.rows.shape;
   const auto spread = [&](int a) { return rows.size(a) + columns.size(a) - 1; };
   float* sums = pass.workspace.bias_sums + blockIdx.x * p.bias_count();
+
+  // The pairs at or beyond each end of a sequence's table, if it clips.
+  const int last = static_cast<int>(p.bias_count()) - 1;
+  float2 ends = {0, 0};
 
 #pragma unroll 1
   for (int n = threadIdx.x; n < spread(0) * spread(1) * spread(2); n += C::kThreads) {
@@ -63,9 +67,27 @@ JAX_ATTN_DEVICE void sum_bias_gradient(const Pass& pass, const Shared<C>& shared
       is_in_table &= at < size;
       index = index * size + at;
     });
-    if (is_in_table)
-      sums[index] += sum_displacement<C>(shared.logit_gradients, rows, columns, apart);
+    if (!is_in_table && !pass.clips_bias) continue;
+    const float sum = sum_displacement<C>(shared.logit_gradients, rows, columns, apart);
+    const int entry = static_cast<int>(index);
+    if (!pass.clips_bias || (0 < entry && entry < last)) {
+      sums[index] += sum;
+    } else {
+      (entry <= 0 ? ends.x : ends.y) += sum;
+    }
   }
+  if (!pass.clips_bias) return;
+
+  ends = {warp_sum(ends.x), warp_sum(ends.y)};
+  if (lane() == 0) shared.clipped_sums[warp()] = ends;
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+  unrolled<C::kWarps - 1>([&](int w) {
+    ends.x += shared.clipped_sums[w + 1].x;
+    ends.y += shared.clipped_sums[w + 1].y;
+  });
+  sums[0] += ends.x;
+  sums[last] += ends.y;
 }
 
 }  // namespace jax_attn::cuda

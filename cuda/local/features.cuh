@@ -5,8 +5,6 @@
 
 namespace jax_attn::cuda {
 
-constexpr float kLog2E = 1.4426950408889634f;
-
 template <class C>
 class Features {
  public:
@@ -31,7 +29,7 @@ class Features {
     });
   }
 
-  // Only pairs in a window have a bias. A hidden pair's index may be anything.
+  // Only pairs in a window have a bias. An index beyond the table takes the entry at its end.
   JAX_ATTN_DEVICE void add_bias(Pairs& scores, const TokenSet& column_set,
                                 const Columns& columns) const {
     if (!problem_.inputs.bias || column_set.kind != SetKind::kWindow) return;
@@ -41,7 +39,8 @@ class Features {
     unrolled<Pairs::kRows>(
         [&](int r) { labels[r] = shared_.bias_labels[C::first_row() + Pairs::row(r)]; });
     scores.for_each([&](float& score, int r, int j) {
-      score += table[min(labels[r] + columns.bias_labels[Pairs::column(j)], count - 1)];
+      const int index = static_cast<int>(labels[r] + columns.bias_labels[Pairs::column(j)]);
+      score += table[max(min(index, static_cast<int>(count) - 1), 0)];
     });
   }
 

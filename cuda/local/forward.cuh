@@ -24,6 +24,7 @@ JAX_ATTN_DEVICE void attend(const Pass& pass, Shared<C>& shared) {
       multiply(scores, scale);
       if (features.has_softcap()) features.cap(scores, [](float, int, int) {});
       features.add_bias(scores, keys, stage.traits);
+      DensePairs<C>(pass, shared, keys, stage).add_bias(scores);
     }
     mask.hide(scores, queries);
     softmax.update(scores, out);
@@ -50,8 +51,12 @@ JAX_ATTN_DEVICE void attend(const Pass& pass, Shared<C>& shared) {
   } while (isolation.turns_on(out));
 
   unrolled<C::Pairs::kRows>([&](int r) {
-    const Normalizer normalizer = softmax.finish(r);
-    const float inverse = normalizer.total == 0 ? 0 : __fdividef(1, normalizer.total);
+    Normalizer normalizer = softmax.finish(r);
+    float decay = 1;
+    if (pass.problem.inputs.sinks && shared.item.part == 0) {
+      decay = add_sink(normalizer, pass.problem.inputs.sinks[shared.item.head.number]);
+    }
+    const float inverse = normalizer.total == 0 ? 0 : __fdividef(decay, normalizer.total);
     queries.store_normalizer(r, normalizer);
     queries.store(r, 1, out, isolation.spoil(r, inverse * features.dropout_gain()));
   });

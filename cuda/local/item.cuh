@@ -79,6 +79,11 @@ JAX_ATTN_DEVICE Source source(const Head& head, const TokenSet& set, int which) 
   return own;
 }
 
+// Segments, ranges and dense operands leave additional keys alone.
+JAX_ATTN_DEVICE bool is_in_sequence(const Pass& pass, const TokenSet& column_set) {
+  return column_set.kind != SetKind::kAdditional && pass.rows.kind != SetKind::kAdditional;
+}
+
 // How many of `start`, `start + step` and so on lie before `limit`, which is under 2^31 further.
 JAX_ATTN_DEVICE int steps_before(int limit, int start, const Divisor& step) {
   return limit > start ? (limit - start - 1) / step + 1 : 0;
@@ -115,9 +120,8 @@ struct SetAxis {
   JAX_ATTN_DEVICE Range present() const {
     const Range stored = {origin(), advance(origin(), set.extents[a])};
     if (is(SetKind::kAdditional)) return stored;
-    const int keys = static_cast<int>(pass.problem.keys[a]);
-    return intersect(
-        stored, {max(frame.key_origin, 0), min(advance(frame.key_origin, keys), frame.extent)});
+    const int end = advance(frame.key_origin, set.room[a]);
+    return intersect(stored, {max(frame.key_origin, 0), min(end, frame.extent)});
   }
 
   // The ranks of `positions` among the listed tokens, or else in a dilation group.

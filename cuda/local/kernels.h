@@ -60,4 +60,15 @@ struct BiasSumCall {
 
 extern void (*const sum_bias_copies)(BiasSumCall);
 
+struct SinkSumCall {
+  const float* sinks;                 // [examples, heads]
+  const QueryStatistics* statistics;  // [examples, queries, heads]
+  float* gradient;
+  int64_t queries, heads;
+};
+
+// One block of kSinkThreads for each example and head, with a float of shared memory for each warp.
+constexpr int kSinkThreads = 512;
+extern void (*const sum_sink_terms)(SinkSumCall);
+
 }  // namespace jax_attn::cuda

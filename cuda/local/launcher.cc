@@ -26,7 +26,9 @@ KernelSet kernels_for(Element element, bool is_exact, int architecture) {
 // Whether nothing is left of a call, once all that the plain kernels serve is taken away. So a new
 // operand, or a new field of the scores' rule, goes to the general kernels.
 bool is_plain(LocalAttention p) {
-  p.inputs.query = p.inputs.key = p.inputs.value = p.data.frames = nullptr;
+  p.inputs.query = p.inputs.key = p.inputs.value = nullptr;
+  p.inputs.sinks = nullptr;
+  p.data.frames = nullptr;
   bool uses_more = false;
   const auto note = [&](const void* array, const Operand&) { uses_more |= array != nullptr; };
   p.inputs.for_each(note);
@@ -36,6 +38,13 @@ bool is_plain(LocalAttention p) {
   scaling.scale = p.score.scale;
   scaling.dropout_gain = 1;
   return !uses_more && p.score == scaling && scaling.scale > 0 && std::isnormal(2 * scaling.scale);
+}
+
+int64_t round_count(const Pass& pass) {
+  const LocalAttention& p = pass.problem;
+  if (pass.has_rounds) return p.heads_per_kv_head();
+  const auto& [array, layout] = pass.dense_gradient;
+  return array ? p.examples * p.heads / (layout.examples * layout.heads) : 1;
 }
 
 // Two blocks of one stage overlap copies and products better than one block of two.
@@ -75,6 +84,7 @@ void load_local_kernels(Element element, bool exact_float32) {
   load_kernel(kernels.merge);
   load_kernel(list_global_tokens);
   load_kernel(sum_bias_copies);
+  load_kernel(sum_sink_terms);
 }
 
 Launcher::Launcher(const LocalAttention& problem, const LaunchRule& rule,
@@ -96,9 +106,16 @@ void Launcher::gather_statistics(const LocalBackward& call) const {
               {call.saved, call.cotangents, workspace_.arrays.statistics, count, p_.value_dim});
 }
 
+void Launcher::sum_sink_gradients(float* gradient) const {
+  device_.launch(
+      sum_sink_terms, p_.examples * p_.heads, kSinkThreads, kSinkThreads / 32 * sizeof(float),
+      {p_.inputs.sinks, workspace_.arrays.statistics, gradient, p_.query_count(), p_.heads});
+}
+
 void Launcher::run(Role role, const std::optional<TokenSet>& rows,
                    std::initializer_list<std::optional<TokenSet>> column_sets,
-                   const RowResults& results, float* bias_gradient) const {
+                   const RowResults& results, float* bias_gradient,
+                   const DenseGradient& dense_gradient) const {
   if (!rows) return;
   Pass pass = {};
   pass.problem = p_;
@@ -108,7 +125,10 @@ void Launcher::run(Role role, const std::optional<TokenSet>& rows,
   pass.rows = *rows;
   pass.results = results;
   pass.sums_bias = bias_gradient;
-  pass.adds_remainders = rule_.trains && p_.inputs.bias;
+  pass.adds_remainders = role == Role::kForward && rule_.trains &&
+                         (p_.inputs.bias || p_.inputs.dense_bias || p_.inputs.sinks);
+  pass.clips_bias = !p_.bias_covers_window(kAxes - 1);
+  if (rows->kind != SetKind::kAdditional) pass.dense_gradient = dense_gradient;
   const bool has_own_dilations = p_.data.dilations && rows->kind == SetKind::kWindow;
   pass.rows_depend_on_operands = has_own_dilations || rows->kind == SetKind::kGlobal;
   pass.has_rounds = has_own_dilations && !rows->are_queries && p_.heads != p_.kv_heads;
@@ -130,7 +150,7 @@ void Launcher::run(Role role, const std::optional<TokenSet>& rows,
   float* bias_sums = pass.workspace.bias_sums;
   const int64_t heads = p_.examples * results.heads.value(), blocks = heads * blocks_per_head;
   if (bias_gradient) device_.clear(bias_sums, blocks * p_.bias_count() * sizeof(float));
-  for (; pass.round < (pass.has_rounds ? p_.heads_per_kv_head() : 1); ++pass.round) {
+  for (const int64_t rounds = round_count(pass); pass.round < rounds; ++pass.round) {
     device_.launch(kernel.entry, blocks, kernel.threads(), kernel.shared_bytes(pass.stages), pass);
   }
   if (pass.splitting.most > 1) merge(pass);
@@ -148,7 +168,9 @@ Launcher::Choice Launcher::choose(Role role, const Pass& pass) const {
     return kernel.entry ? device_.resident_blocks(kernel.shared_bytes(1)) : 0;
   };
   const TiledKernel plain = find(Variant::kPlain), wide = find(Variant::kWide);
-  if (!is_plain(p_) || resident_blocks(plain) == 0) return tile(find(Variant::kGeneral), pass);
+  if (!is_plain(p_) || pass.adds_remainders || resident_blocks(plain) == 0) {
+    return tile(find(Variant::kGeneral), pass);
+  }
 
   const Choice narrow = tile(plain, pass);
   if (resident_blocks(wide) < 2) return narrow;
@@ -175,6 +197,10 @@ int64_t Launcher::share_out(Pass& pass, int64_t row_tiles) const {
   const int64_t usual_tiles = is_listed ? 1 : std::max<int64_t>(row_tiles, 1);
   Splitting& splitting = pass.splitting = plan_.splitting(pass.rows, workspace_);
   splitting.most = static_cast<int>(lesser(splitting.most, ceil_div(filling, usual_tiles)));
+  // Parts would add to the same entries of a gradient that broadcasts over the columns.
+  const auto& [dense, layout] = pass.dense_gradient;
+  if (dense && (pass.rows.are_queries ? layout.key_stride : layout.query_stride) == 0)
+    splitting.most = 1;
   if (!is_listed) splitting.most = pass.has_rounds ? 1 : splitting.parts(pass.rows.count);
   cut_rows(pass);
 

@@ -21,12 +21,14 @@ class Launcher {
            const Device& device, bool is_backward);
 
   void gather_statistics(const LocalBackward& call) const;
+  // After that.
+  void sum_sink_gradients(float* gradient) const;
 
   // Skips a pass that has no rows, and column sets that are absent. A window must be the first
   // column set.
   void run(Role role, const std::optional<TokenSet>& rows,
            std::initializer_list<std::optional<TokenSet>> column_sets, const RowResults& results,
-           float* bias_gradient = nullptr) const;
+           float* bias_gradient = nullptr, const DenseGradient& dense_gradient = {}) const;
 
  private:
   struct Choice {

@@ -21,17 +21,6 @@ bool fits(const int64_t (&extents)[kAxes]) {
   return count <= kMaxTokens;
 }
 
-bool bias_covers_windows(const LocalAttention& p) {
-  for (int a = 0; a < kAxes; ++a) {
-    const AxisRule& rule = p.rules[a];
-    const int64_t span = window_span(rule);
-    const int64_t before = rule.shifts ? span - 1 : rule.before;
-    const int64_t after = rule.causal ? 0 : rule.shifts ? span - 1 : rule.after;
-    if (rule.bias_center < before || rule.bias_center + after >= p.bias_shape[a]) return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 void check_limits(const LocalAttention& p, std::initializer_list<const void*> others) {
@@ -47,7 +36,10 @@ void check_limits(const LocalAttention& p, std::initializer_list<const void*> ot
 
   const LocalInputs& in = p.inputs;
   require(!in.global_key || p.data.global_mask, "global_key needs global_mask");
-  require(!in.bias || bias_covers_windows(p), "the bias table must cover the window");
+  const bool is_clipped_line = p.bias_shape[0] * p.bias_shape[1] == 1;
+  require(!in.bias || (p.bias_covers_window(0) && p.bias_covers_window(1) &&
+                       (p.bias_covers_window(2) || is_clipped_line)),
+          "a grid's bias table must cover the window");
   require(are_aligned(others) &&
               are_aligned({in.query, in.key, in.value, in.global_query, in.global_key,
                            in.global_value, in.additional_keys, in.additional_values}),

@@ -44,6 +44,7 @@ struct TokenSet {
   bool skips_global;       // global tokens are another set's
   int32_t extents[kAxes];  // of the arrays
   int32_t count;           // their product
+  int32_t room[kAxes];     // how far from the keys' origin a token that is present may lie
   Source arrays[2];        // queries and the output's cotangent, or keys and values, from the start
   TileShape shape;
 };
@@ -137,6 +138,13 @@ struct WorkspaceArrays {
   }
 };
 
+// A dense bias's gradient, if this pass adds to it. Its rows' axis is never broadcast, so within
+// one head each entry has one owner. Heads that share entries take turns, in a launch each.
+struct DenseGradient {
+  float* array;
+  PairLayout layout;
+};
+
 struct Pass {
   LocalAttention problem;
   Window windows[kAxes];
@@ -147,9 +155,12 @@ struct Pass {
   RowResults results;
   Splitting splitting;
   bool sums_bias;
-  // A bias table's gradient is float32, and would show the rounding of the forward pass's weights
-  // in its baselines. So that pass then takes a second product, with what the rounding took away.
+  // A bias's or a sink's gradient is float32, and would show the rounding of the forward pass's
+  // weights in its baselines. So that pass then takes a second product, with what the rounding took
+  // away.
   bool adds_remainders;
+  bool clips_bias;
+  DenseGradient dense_gradient;
   Divisor blocks_per_head;  // they take the head's items in turn, however many there are
   int stages;  // column tiles in shared memory: 2 overlap copies with products, 1 saves room
 
@@ -163,7 +174,7 @@ struct Pass {
   // sum over them. There is then a launch for each head of a group, its *round*. The first head of
   // each dilation takes all that have it, and adds to the results of the rounds before.
   bool has_rounds;
-  int round;
+  int round;  // also counts the turns at a dense gradient
 };
 
 }  // namespace jax_attn::cuda

@@ -3,6 +3,7 @@
 // A pass over the grid gives zeros for global tokens, which the pass over their list then replaces.
 #include "cuda/local/passes.h"
 
+#include "common/buffers.h"
 #include "cuda/local/launcher.h"
 #include "cuda/local/limits.h"
 
@@ -30,11 +31,13 @@ struct Sets {
                       static_cast<uint32_t>((are_queries ? p.heads : p.kv_heads) * bytes),
                       narrow(bytes / kChunkBytes)};
       };
+      const auto room = [&](int a) { return narrow(are_queries ? p.room_for_queries(a) : n[a]); };
       return TokenSet{kind,
                       are_queries,
                       skips_global,
                       {narrow(n[0]), narrow(n[1]), narrow(n[2])},
                       narrow(n[0] * n[1] * n[2]),
+                      {room(0), room(1), room(2)},
                       {source(first, p.head_dim), source(second, p.value_dim)},
                       {}};
     };
@@ -76,6 +79,8 @@ void local_backward(const LocalBackward& call, const LaunchRule& rule, const Wor
                     const Device& device) {
   const LocalAttention& p = call.problem;
   const LocalGradients& d = call.gradients;
+  const PairLayout& dense = call.dense_gradient_layout;
+  if (d.dense_bias) device.clear(d.dense_bias, dense.size() * sizeof(float));
   if (p.examples == 0) return;
   check_limits(
       p, {call.saved.out, call.saved.remainder, call.cotangents.out, d.query, d.key, d.value,
@@ -83,16 +88,26 @@ void local_backward(const LocalBackward& call, const LaunchRule& rule, const Wor
   const Launcher launcher(p, rule, workspace, device, true);
   const Sets s(p, call.cotangents.out);
   launcher.gather_statistics(call);
+  if (d.sinks) launcher.sum_sink_gradients(d.sinks);
+
+  // The passes whose rows it does not broadcast sum it.
+  const bool is_by_key = d.dense_bias && dense.query_stride == 0 && p.query_count() > 1;
+  require(!is_by_key || (dense.examples * dense.heads == p.examples * p.heads &&
+                         dense.matrix_size == p.key_count()),
+          "a dense gradient that broadcasts over queries must broadcast over nothing else");
+  require(!p.data.query_bounds || p.data.key_ranges, "query_bounds needs key_ranges");
+  const DenseGradient by_query = {is_by_key ? nullptr : d.dense_bias, dense};
+  const DenseGradient by_key = {is_by_key ? d.dense_bias : nullptr, dense};
 
   const auto for_queries = [&](const MaybeSet& rows, std::initializer_list<MaybeSet> column_sets,
                                void* d_query, float* d_bias) {
     const RowResults results = {{d_query, nullptr}, nullptr, nullptr, Divisor(p.heads)};
-    launcher.run(Role::kQueryGradient, rows, column_sets, results, d_bias);
+    launcher.run(Role::kQueryGradient, rows, column_sets, results, d_bias, by_query);
   };
   const auto for_keys = [&](const MaybeSet& rows, std::initializer_list<MaybeSet> column_sets,
                             void* d_key, void* d_value) {
     const RowResults results = {{d_key, d_value}, nullptr, nullptr, Divisor(p.kv_heads)};
-    launcher.run(Role::kKeyGradient, rows, column_sets, results);
+    launcher.run(Role::kKeyGradient, rows, column_sets, results, nullptr, by_key);
   };
 
   const bool projected = p.inputs.global_key;

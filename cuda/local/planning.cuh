@@ -61,8 +61,7 @@ JAX_ATTN_DEVICE void cut_rows(const SetAxis<true>& rows, const Head& head, Cut& 
 JAX_ATTN_DEVICE Range within_segments(Range positions, const SetAxis<true>& rows,
                                       const RowAxis& axis, const SetAxis<true>& columns) {
   const LocalAttention& p = rows.pass.problem;
-  if (!p.data.segment_bounds || rows.a != kAxes - 1 || rows.is(SetKind::kAdditional) ||
-      columns.is(SetKind::kAdditional)) {
+  if (!p.data.segment_bounds || rows.a != kAxes - 1 || !is_in_sequence(rows.pass, columns.set)) {
     return positions;
   }
   const auto position = [&](int member) {
@@ -75,6 +74,23 @@ JAX_ATTN_DEVICE Range within_segments(Range positions, const SetAxis<true>& rows
     return static_cast<int32_t>(lesser(greater(x, positions.begin), positions.end));
   };
   return {clamped(bounds.begin), clamped(bounds.end)};
+}
+
+// The same for ranges of keys. These follow no order, so every row has a say.
+template <class C>
+JAX_ATTN_DEVICE Range within_ranges(Range positions, const SetAxis<true>& rows, const RowAxis& axis,
+                                    const TokenSet& columns) {
+  const LocalData& data = rows.pass.problem.data;
+  const Range* ranges = C::kRowsAreKeys ? data.query_bounds : data.key_ranges;
+  if (!ranges || rows.a != kAxes - 1 || !is_in_sequence(rows.pass, columns)) return positions;
+  ranges += int64_t{rows.set.count} * rows.example;
+  Range all = {positions.end, positions.begin};
+#pragma unroll 4
+  for (int member = axis.present_begin; member < axis.present_end; ++member) {
+    const Range own = intersect(positions, ranges[rows.place(axis.run, member)]);
+    if (own.begin < own.end) all = hull(all, own);
+  }
+  return all.begin < all.end ? all : Range{0, 0};
 }
 
 // Plans the rows of the axis's `tile`, and each set's columns along the same axis.
@@ -120,7 +136,10 @@ JAX_ATTN_DEVICE void plan_axis(const SetAxis<C::kGeneral>& rows, const Cut& cut,
         return reach<C>(pass, rows.example, columns.set, a, axis, member);
       };
       Range positions = columns.present();
-      if constexpr (C::kGeneral) positions = within_segments(positions, rows, axis, columns);
+      if constexpr (C::kGeneral) {
+        positions = within_segments(positions, rows, axis, columns);
+        positions = within_ranges<C>(positions, rows, axis, columns.set);
+      }
       seen = intersect(columns.ranks(positions, column_group, column_step),
                        {from(axis.present_begin).begin, from(axis.present_end - 1).end});
     }
@@ -141,7 +160,10 @@ JAX_ATTN_DEVICE void plan_item(const Pass& pass, uint32_t index, Item& item) {
   if constexpr (C::kGeneral) {
     if (pass.rows_depend_on_operands) cut_rows(rows, head, cut, items);
     if (C::kRowsAreKeys && pass.has_rounds) query_heads = count_round_heads(pass, head);
-    if (query_heads == 0) items.count = 0;
+    const auto& [dense_gradient, layout] = pass.dense_gradient;
+    const bool waits = !C::kRowsAreKeys && dense_gradient &&
+                       static_cast<int>(layout.sharer(head.example, head.query_head)) != pass.round;
+    if (query_heads == 0 || waits) items.count = 0;
   }
   if (a == kAxes - 1) {
     item.head = head;

@@ -21,7 +21,10 @@ class Rows {
     if constexpr (C::kGeneral) {
       const uint32_t query_head = query_head_number(pass, item_.head);
       if (is_present) traits = read_traits(pass, item_, pass.rows, token, query_head);
-      if (C::is_keeper()) shared.bias_labels[C::own_row()] = traits.bias_label;
+      if (C::is_keeper()) {
+        shared.bias_labels[C::own_row()] = traits.bias_label;
+        shared.places[C::own_row()] = traits.is_real ? token.index : 0;
+      }
     } else {
       traits.is_real = is_present;
     }

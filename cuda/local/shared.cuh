@@ -47,9 +47,11 @@ struct Config {
 
 template <int kColumns>
 struct alignas(8) ColumnTraits {
+  int64_t dense_mask_at, dense_bias_at, dense_gradient_at;  // where the head's matrices start
   uint32_t is_real[kColumns];
   int32_t segments[kColumns];
   uint32_t dropout_codes[kColumns], bias_labels[kColumns];
+  uint32_t places[kColumns];  // in their array, or 0 for those that are not real
   uint32_t first_ranks[kAxes];
   uint32_t query_head;  // among those of all examples
 };
@@ -107,7 +109,8 @@ struct Shared {
   VisibleBoxes<C> visible;
   Corner corners[2];  // of the tile to fetch next, and of the one after it, in turns
   uint32_t is_real[C::kRows], is_exposed[C::kRows];  // for the second, see isolation.cuh
-  Optional<C::kGeneral, uint32_t[C::kRows]> bias_labels;
+  Optional<C::kGeneral, uint32_t[C::kRows]> bias_labels, places;
+  Optional<C::kGeneral && C::kRole == Role::kQueryGradient, float2[C::kWarps]> clipped_sums;
   Optional<C::kGeneral && C::kRole == Role::kQueryGradient, PairTable<C>> logit_gradients;
   Optional<C::kRole == Role::kForward, SoftmaxState<C>> softmax;
   Stage<C> stages[2];  // a launch may leave out the second

@@ -80,4 +80,13 @@ class Softmax {
   SoftmaxState<C>& state_;
 };
 
+// Adds one more logit to a finished row, and gives the factor by which its other weights shrink.
+JAX_ATTN_DEVICE float add_sink(Normalizer& row, float sink) {
+  if (sink == -kInfinity) return 1;
+  const float own_max = row.total == 0 ? -kInfinity : row.row_max, row_max = fmaxf(own_max, sink);
+  const float decay = ptx::exp2((own_max - row_max) * kLog2E);
+  row = {row_max, row.total * decay + ptx::exp2((sink - row_max) * kLog2E)};
+  return decay;
+}
+
 }  // namespace jax_attn::cuda

@@ -28,6 +28,17 @@ class TileMask {
     }
   }
 
+  // Keeps the pairs that `attends(the warp's row, column)`. Lanes take the columns, a row at a
+  // time.
+  template <class Test>
+  JAX_ATTN_DEVICE void restrict_by(Test attends) {
+#pragma unroll 4
+    for (int row = 0; row < C::kWarpRows; ++row) {
+      const Bits seen = columns_where([&](int c) { return attends(row, c); });
+      if (lane() % C::kWarpRows == row) bits &= seen;
+    }
+  }
+
   JAX_ATTN_DEVICE bool is_empty() const { return !__any_sync(kAllLanes, bits != 0); }
 
   // Sets the logits of hidden pairs to -inf. Rows that are not real are discarded later, so they do
@@ -60,6 +71,40 @@ class TileMask {
   }
 };
 
+// Where rows are keys, each column has a range of its own.
+template <class C>
+JAX_ATTN_DEVICE void restrict_to_ranges(const Pass& pass, const Shared<C>& shared,
+                                        const Stage<C>& stage, TileMask<C>& mask) {
+  static_assert(C::kColumns <= kLanes);
+  const Item& item = shared.item;
+  const Range range =
+      pass.problem.data.key_ranges[item.head.example * pass.problem.queries[kAxes - 1] +
+                                   stage.traits.places[lane() % C::kColumns]];
+  const uint32_t origin = item.rows[kAxes - 1].frame.key_origin;
+  mask.restrict_by([&](int row, int) {
+    return range.contains(static_cast<int>(origin + shared.places[C::first_row() + row]));
+  });
+}
+
+// The ranks in a column set that a real query's range leaves it.
+template <class C>
+JAX_ATTN_DEVICE Range ranks_in_range(const Pass& pass, const Shared<C>& shared, int column_set) {
+  constexpr int kLast = kAxes - 1;
+  const Item& item = shared.item;
+  const AxisFrame& frame = item.rows[kLast].frame;
+  const SetAxis<true> columns = {pass, pass.column_sets[column_set], item.head.example, kLast,
+                                 frame};
+  const Range range = pass.problem.data.key_ranges[item.head.example * pass.problem.queries[kLast] +
+                                                   shared.places[C::own_row()]];
+  if (columns.is_listed()) return columns.ranks(range);
+  const Run run = item.column_sets[column_set].runs[kLast];
+  const int group = static_cast<int>(run.first + frame.key_origin - run.rank * run.step);
+  const auto rank = [&](int position) {
+    return position > group ? static_cast<int>((position - group - 1) / run.step) + 1 : 0;
+  };
+  return {rank(range.begin), rank(range.end)};
+}
+
 // For a row's keeper, at the start of a column set.
 template <class C>
 JAX_ATTN_DEVICE void find_visible_box(const Pass& pass, int column_set, const Rows<C>& rows,
@@ -71,6 +116,12 @@ JAX_ATTN_DEVICE void find_visible_box(const Pass& pass, int column_set, const Ro
     if (is_real) {
       ranks = reach<C>(pass, item.head.example, pass.column_sets[column_set], a, item.rows[a],
                        rows.member(a));
+      if constexpr (C::kGeneral && !C::kRowsAreKeys) {
+        if (a == kAxes - 1 && pass.problem.data.key_ranges &&
+            is_in_sequence(pass, pass.column_sets[column_set])) {
+          ranks = intersect(ranks, ranks_in_range(pass, shared, column_set));
+        }
+      }
     }
     const Run run = item.column_sets[column_set].runs[a];
     const auto member = [&](int rank) {

@@ -1,6 +1,7 @@
 // The walk over an item's column tiles, which copies each while the one before it is in use.
 #pragma once
 
+#include "cuda/local/dense.cuh"
 #include "cuda/local/isolation.cuh"
 
 namespace jax_attn::cuda {
@@ -76,10 +77,12 @@ JAX_ATTN_DEVICE void fetch(const Pass& pass, const Shared<C>& shared, const Rows
       stage.traits.segments[number] = traits.segment;
       stage.traits.dropout_codes[number] = traits.dropout_code;
       stage.traits.bias_labels[number] = traits.bias_label;
+      stage.traits.places[number] = traits.is_real ? index : 0;
     }
     if (threadIdx.x == 0) {
       unrolled<kAxes>([&](int a) { stage.traits.first_ranks[a] = token.ranks[a]; });
       stage.traits.query_head = query_head;
+      find_dense_matrices(pass, item.head.example, item.head.query_head + head, stage.traits);
     }
     if constexpr (C::kRowsAreKeys) {
       if (pass.problem.data.dropout_seeds && C::is_keeper()) {
@@ -136,10 +139,13 @@ JAX_ATTN_DEVICE void walk(const Pass& pass, Shared<C>& shared, const Rows<C>& ro
         Stage<C>& stage = shared.stages[ready];
         TileMask<C> mask = {stage.in_window[C::own_row()]};
         if constexpr (C::kGeneral) {
-          const bool has_segments = pass.problem.data.segment_ids &&
-                                    columns.kind != SetKind::kAdditional &&
-                                    pass.rows.kind != SetKind::kAdditional;
-          mask.restrict_to(stage.traits, rows.traits, has_segments);
+          const LocalData& data = pass.problem.data;
+          const bool in_sequence = is_in_sequence(pass, columns);
+          mask.restrict_to(stage.traits, rows.traits, in_sequence && data.segment_ids);
+          if constexpr (C::kRowsAreKeys) {
+            if (in_sequence && data.key_ranges) restrict_to_ranges(pass, shared, stage, mask);
+          }
+          DensePairs<C>(pass, shared, columns, stage).apply_mask(mask);
         }
         if (isolation.is_on()) isolation.expose(stage, mask);
         visit(columns, stage, mask);

@@ -28,7 +28,7 @@ _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)
 
 def arguments_of(function: Callable[..., Any], *args: Any, **keywords: Any) -> Arguments:
     """As `function` would see them, defaults included."""
-    bound = inspect.signature(function).bind(*args, **keywords)
+    bound = inspect.signature(inspect.unwrap(function)).bind(*args, **keywords)
     bound.apply_defaults()
     return Arguments(**bound.arguments)
 
@@ -123,6 +123,14 @@ def shaped(name: str, array: Array, shape: Shape, axes: str) -> Array:
     return array
 
 
+def broadcastable(name: str, array: Array, shape: Shape, axes: str) -> Array:
+    """With all the axes of `shape`, and its own sizes."""
+    sizes = zip(array.shape[::-1], shape[::-1], strict=False)
+    if array.ndim > len(shape) or any(own not in (1, whole) for own, whole in sizes):
+        raise ValueError(f"{name} must broadcast to {axes} = {shape}, got shape {array.shape}.")
+    return jnp.expand_dims(array, range(len(shape) - array.ndim))
+
+
 def floats(name: str, value: object) -> Array:
     array = as_array(name, value)
     if array.dtype not in _FLOATS:
@@ -133,19 +141,17 @@ def floats(name: str, value: object) -> Array:
     return jnp.asarray(array)
 
 
-def floats_like(name: str, value: object, query: Array) -> Array:
+def floats_like(name: str, value: object, like: Array, owner: str = "query") -> Array:
     array = floats(name, value)
-    if array.dtype != query.dtype:
+    if array.dtype != like.dtype:
         raise TypeError(
-            f"{name} must have query's dtype, {query.dtype}, got {array.dtype}. "
+            f"{name} must have {owner}'s dtype, {like.dtype}, got {array.dtype}. "
             "Convert one of them with .astype()."
         )
     return array
 
 
-def mask(name: str, value: object, shape: Shape, axes: str, remedy: str = "") -> Array | None:
-    if value is None:
-        return None
+def bools(name: str, value: object, remedy: str = "") -> Array:
     array = as_array(name, value)
     if array.dtype != bool:
         # Under jit the values are unknown, so no convention could be told from another.
@@ -153,7 +159,11 @@ def mask(name: str, value: object, shape: Shape, axes: str, remedy: str = "") ->
             remedy or f"Pass `{name} != 0` for 0/1 flags, or `{name} == 0` for an additive mask."
         )
         raise TypeError(f"{name} must be bool, got {array.dtype}. {remedy}")
-    return shaped(name, jnp.asarray(array), shape, axes)
+    return jnp.asarray(array)
+
+
+def mask(name: str, value: object, shape: Shape, axes: str, remedy: str = "") -> Array | None:
+    return None if value is None else shaped(name, bools(name, value, remedy), shape, axes)
 
 
 def integers(name: str, value: object) -> Any:

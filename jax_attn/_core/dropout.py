@@ -3,6 +3,7 @@
 `common/dropout.h` is the same function in C++, from the seeds on.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -30,10 +31,17 @@ def _absorb(seed: Array, indices: Sequence[ArrayLike]) -> Array:
     return seed
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def head_seeds(rng: Array, batch: tuple[int, ...], heads: int) -> UInt32[Array, "*batch heads 2"]:
     """A seed for the queries and one for the keys of every example and head."""
     examples = jnp.arange(math.prod(batch)).reshape(*batch, 1)
     return _absorb(jax.random.bits(rng, (2,), jnp.uint32), (examples, jnp.arange(heads)))
+
+
+def finer_seeds(seeds: UInt32[Array, "*heads 2"], index: ArrayLike) -> UInt32[Array, "*heads 2"]:
+    """For queries that share a key's position, and are told apart by `index`."""
+    queries = _absorb(seeds[..., :1], [index])
+    return jnp.concatenate([queries, jnp.broadcast_to(seeds[..., 1:], queries.shape)], -1)
 
 
 def token_codes(

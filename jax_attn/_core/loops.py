@@ -18,9 +18,17 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 
 def over_examples(function: Callable[..., Any], batch_rank: int) -> Callable[..., Any]:
-    for _ in range(batch_rank):
-        function = jax.vmap(function)
-    return function
+    """Arrays that have size 1 along a batch axis, unlike the first, are shared along it."""
+    if batch_rank == 0:
+        return function
+
+    def mapped(*args: Any) -> Any:
+        size = jax.tree.leaves(args)[0].shape[0]
+        in_axes = jax.tree.map(lambda x: 0 if x.shape[0] == size else None, args)
+        args = jax.tree.map(lambda x: x if x.shape[0] == size else x[0], args)
+        return jax.vmap(over_examples(function, batch_rank - 1), in_axes)(*args)
+
+    return mapped
 
 
 def split(tree: Any, chunks: int) -> Any:

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jax_attn._core import sharding
 from jax_attn._dispatch.calls import Call
-from jax_attn._dispatch.operands import AXES, entries
+from jax_attn._dispatch.operands import AXES, Operand, entries, map_group, sum_like
 from jax_attn._native import modules, partitioning
 
 SYMBOLIC_WORKSPACE = "its workspace depends on the sizes within an example, and those are symbolic"
@@ -48,7 +48,7 @@ class Xla:
             first, second = call.kernel.in_jax(inputs, call.data, call.spec)
             return call.kernel.cotangents(first, None if call.cotangents[1] is None else second)
 
-        return jax.vjp(used, call.inputs)[1](call.cotangents)[0]
+        return call.without_constants(jax.vjp(used, call.inputs)[1](call.cotangents)[0])
 
 
 def has_kernels_for(dtype: DTypeLike) -> bool:
@@ -98,27 +98,42 @@ class Native:
         return call.kernel.adapters[self.name].run(self, call)
 
     def custom_call(
-        self, call: Call, descriptors: Mapping[str, Any], workspace_words: int | None = None
+        self,
+        call: Call,
+        descriptors: Mapping[str, Any],
+        workspace_words: int | None = None,
+        types: Any = None,
     ) -> Any:
         """An empty buffer stands for an array that is absent.
 
         A workspace, of so many words for each example and group of heads, is the first result.
+        `types` may replace the call's result types, to give a shared gradient more copies to sum.
         """
         # Without the axes that made a grid of a sequence or image, the reshapes around the call
         # cancel. Otherwise XLA would copy every bfloat16 operand to add them.
-        extents, batch, types = call.extents, call.batch, call.result_types()
+        extents, batch = call.extents, call.batch
         grids = [sizes for name, sizes in extents.items() if name[0] == "*"]
         unit = next((a for a in range(AXES - 1) if any(g[a] != 1 for g in grids)), AXES - 1)
         grid_axes = AXES - unit
 
-        def buffer(operand: Any, x: Any) -> tuple[Any, int]:
+        def fit(operand: Operand, x: Any) -> Any:
+            if not operand.broadcasts:
+                return x
+            shape = (
+                call.partition.shared_batch(x.shape[: len(batch)], batch) + x.shape[len(batch) :]
+            )
+            is_type = isinstance(x, jax.ShapeDtypeStruct)
+            return x.update(shape=shape) if is_type else jnp.broadcast_to(x, shape)
+
+        def buffer(operand: Operand, x: Any) -> tuple[Any, int]:
             if x is None:
                 return jnp.zeros((*batch, 0), jnp.float32), sharding.NO_HEADS
-            shape = (*batch, *operand.shape(extents, grid_axes))
+            shape = (*x.shape[: len(batch)], *operand.shape(operand.extents(x.shape), grid_axes))
             x = x.update(shape=shape) if isinstance(x, jax.ShapeDtypeStruct) else x.reshape(shape)
             return x, operand.head_axis(grid_axes)
 
-        given = entries(call.inputs, call.data)
+        types = map_group(fit, types or call.result_types())
+        given = entries(map_group(fit, call.inputs), map_group(fit, call.data))
         if call.is_backward:
             given += [e for e in entries(call.saved) if e[0].is_saved] + entries(call.cotangents)
         results = [buffer(*entry) for entry in entries(types)]
@@ -135,4 +150,5 @@ class Native:
             attributes | {"version": self.module.version},
         )
         pairs = zip(outputs[-len(types) :], types, strict=True)
-        return types._make(None if t is None else x.reshape(t.shape) for x, t in pairs)
+        arrays = types._make(None if t is None else x.reshape(t.shape) for x, t in pairs)
+        return jax.tree.map(sum_like, arrays, call.result_types())

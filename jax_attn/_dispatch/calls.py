@@ -80,6 +80,8 @@ class Call:
     head_shards: int | None = dataclasses.field(default=None, metadata=STATIC)  # if types tell
     partition: Partition = dataclasses.field(default=Partition(), metadata=STATIC)
     trains: bool = dataclasses.field(default=False, metadata=STATIC)
+    # The inputs that broadcast and need no gradient, by name. It would be as large as they are.
+    constants: tuple[str, ...] = dataclasses.field(default=(), metadata=STATIC)
     saved: Any = None
     cotangents: Any = None
 
@@ -111,16 +113,20 @@ class Call:
         """Within an example."""
         return not any(map(jax.export.is_symbolic_dim, jax.tree.leaves(self.extents)))
 
+    def without_constants(self, inputs: Any) -> Any:
+        return inputs._replace(**dict.fromkeys(self.constants))
+
     def result_types(self) -> Any:
         """A group: the kernel's results, or backwards its inputs' gradients."""
 
-        def type_of(operand: Operand, _: object = None) -> ShapeDtypeStruct:
+        def type_of(operand: Operand, x: Any = None) -> ShapeDtypeStruct:
             dtype = self.dtype if operand.dtype == "activation" else sum_dtype(self.dtype)
-            return ShapeDtypeStruct((*self.batch, *operand.shape(extents)), dtype)
+            shape = x.shape if operand.broadcasts else (*self.batch, *operand.shape(extents))
+            return ShapeDtypeStruct(shape, dtype)
 
         extents, results = self.extents, self.kernel.results
         if self.is_backward:
-            return map_group(type_of, self.inputs)
+            return map_group(type_of, self.without_constants(self.inputs))
         has_all = self.trains and self.kernel.has_residuals(self.inputs)
         return results(*map(type_of, declared(results)[: None if has_all else 2]))
 

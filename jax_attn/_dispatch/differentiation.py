@@ -19,7 +19,7 @@ from jax_attn._core.dtypes import matmul_precision
 from jax_attn._dispatch import primitives
 from jax_attn._dispatch.backends import has_kernels_for
 from jax_attn._dispatch.calls import Call, Kernel
-from jax_attn._dispatch.operands import map_group, present
+from jax_attn._dispatch.operands import Operand, entries, map_group, present, sum_like
 from jax_attn._dispatch.selection import XLA
 
 Outputs = tuple[Array, Array]
@@ -48,19 +48,11 @@ def _split(call: Call) -> sharding.Split:
 
 
 def _over_batch(call: Call) -> Call:
-    return jax.tree.map(
-        lambda x: jnp.broadcast_to(x, call.batch + x.shape[len(call.batch) :]), call
-    )
+    def spread(operand: Operand, x: Array) -> Array:
+        return x if operand.broadcasts else jnp.broadcast_to(x, batch + x.shape[len(batch) :])
 
-
-def _sum_like(gradient: Array, x: Array) -> Array:
-    shared = [axis for axis, size in enumerate(x.shape) if size != gradient.shape[axis]]
-    if not shared:
-        return gradient
-    # On a CPU, jax 0.10 takes 20 times as long for a sum over leading axes as for this product.
-    ones = jnp.ones([gradient.shape[axis] for axis in shared], gradient.dtype)
-    axes = (list(range(len(shared))), shared)
-    return jnp.tensordot(ones, gradient, axes, precision="highest").reshape(x.shape)
+    batch = call.batch
+    return call.replace(inputs=map_group(spread, call.inputs), data=map_group(spread, call.data))
 
 
 def _outputs(call: Call, results: Any) -> Outputs:
@@ -81,21 +73,29 @@ def _differentiable(inputs: Any, others: Call) -> Outputs:
 
 
 def _forward_rule(inputs: Any, others: Call) -> tuple[Outputs, Call]:
-    call = custom_vjp_primal_tree_values(others.replace(inputs=inputs, trains=True))
+    constants = tuple(
+        name
+        for name, (operand, x) in zip(inputs._fields, entries(inputs), strict=True)
+        if operand.broadcasts and x is not None and not x.perturbed
+    )
+    call = others.replace(inputs=inputs, trains=True, constants=constants)
+    call = custom_vjp_primal_tree_values(call)
     saved = checkpoint_name(_forward(call), call.operation)
     return _outputs(call, saved), call.replace(saved=saved)
 
 
 def _backward_rule(call: Call, given: tuple[Any, Any]) -> tuple[Any, None]:
     def run(call: Call) -> Any:
-        return jax.tree.map(_sum_like, primitives.bind(_over_batch(call)), call.inputs)
+        gradients = primitives.bind(_over_batch(call))
+        return jax.tree.map(sum_like, gradients, call.without_constants(call.inputs))
 
     first, second = given
     cotangents = call.kernel.cotangents(
         ad.zeros_like_aval(first.aval) if isinstance(first, SymbolicZero) else first,
         None if isinstance(second, SymbolicZero) else second,
     )
-    specs = jax.tree.map(lambda x: jax.typeof(x).to_ct_aval().sharding.spec, call.inputs)
+    moving = call.without_constants(call.inputs)
+    specs = jax.tree.map(lambda x: jax.typeof(x).to_ct_aval().sharding.spec, moving)
     return _split(call).hide(run, specs)(call.replace(cotangents=cotangents)), None
 
 

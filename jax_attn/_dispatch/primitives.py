@@ -18,7 +18,7 @@ from jax_attn._native import partitioning
 
 
 def bind(call: Call) -> Any:
-    """Gives a group like `call.result_types()`. All arrays must have the same batch axes."""
+    """Gives a group like `call.result_types()`. Arrays must have the batch axes, or broadcast."""
     leaves, tree = jax.tree.flatten(call)
     results = _primitive(call.name).bind(*leaves, tree=tree)
     return jax.tree.unflatten(jax.tree.structure(call.result_types()), results)
@@ -52,8 +52,14 @@ def _batch(
 ) -> tuple[list[Array], list[int | None]]:
     mapped = any(dim is not None for dim in dims)
     if mapped:
-        pairs = zip(leaves, dims, strict=True)
-        leaves = [batching.bdim_at_front(leaf, dim, axis.size) for leaf, dim in pairs]
+        # An array that broadcasts stays shared, unless each mapped call has a gradient for it.
+        places = tree.unflatten(range(len(leaves)))
+        shared = {i for operand, i in present(places.inputs, places.data) if operand.broadcasts}
+        shared -= {*places.without_constants(places.inputs)} if places.is_backward else set()
+        leaves = [
+            x[None] if dim is None and i in shared else batching.bdim_at_front(x, dim, axis.size)
+            for i, (x, dim) in enumerate(zip(leaves, dims, strict=True))
+        ]
     results = _bind_flat(sharding.vary_alike(leaves), tree)
     return results, [0 if mapped else None] * len(results)
 

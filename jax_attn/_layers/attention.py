@@ -15,6 +15,7 @@ from jax_attn._core.sharding import dot_like_input
 from jax_attn._dispatch import selection
 from jax_attn._dispatch.calls import BackendName
 from jax_attn._dispatch.preconditions import Preconditions
+from jax_attn._layers.initializers import for_output
 from jax_attn._layers.inputs import check_rngs, head_width, without_padding
 from jax_attn._layers.masked import data_of, flags_of, real_tokens
 from jax_attn._layers.positions import (
@@ -25,12 +26,11 @@ from jax_attn._layers.positions import (
 )
 from jax_attn._ops.attention import check_scoring
 
-DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
-
 
 class Parameters(NamedTuple):
     projections: Mapping[str, Callable[[Array], Array]]
     relative_bias: Array | None
+    sinks: Array | None
     dropout_rng: Array | None  # None turns dropout off
 
 
@@ -45,8 +45,14 @@ class Context(NamedTuple):
 class AttentionMixin:
     num_heads: int
     qkv_features: int | None
+    head_dim: int | None
+    out_features: int | None
+    context_features: int | None
     num_kv_heads: int | None
+    use_bias: bool
+    use_qkv_bias: bool | None
     use_relative_bias: bool
+    use_sinks: bool
     scale: float | None
     softcap: float | None
     dropout_rate: float
@@ -59,14 +65,46 @@ class AttentionMixin:
         """Checks the layer's pattern too."""
         raise NotImplementedError
 
+    def _score_shapes(self) -> dict[str, tuple[int, ...] | None]:
+        """The parameters that add to the scores, with None for those that the layer lacks."""
+        checks.flag("use_relative_bias", self.use_relative_bias)
+        sinks = (self.num_heads,) if checks.flag("use_sinks", self.use_sinks) else None
+        return {"relative_bias": self._bias_shape(), "sinks": sinks}
+
+    def _head_dim(self, in_features: int) -> int:
+        if self.head_dim is None and self.qkv_features is None:
+            return head_width("in_features", in_features, self.num_heads)
+        if self.head_dim is None:
+            return head_width("qkv_features", self.qkv_features, self.num_heads)
+        head_dim = checks.positive("head_dim", self.head_dim)
+        features = checks.positive("num_heads", self.num_heads) * head_dim
+        if self.qkv_features not in (None, features):
+            raise ValueError(
+                f"qkv_features must be num_heads * head_dim = {features}, got {self.qkv_features}. "
+                "Give one of the two."
+            )
+        return head_dim
+
+    def _out_features(self, in_features: int) -> int:
+        given = self.out_features
+        return in_features if given is None else checks.positive("out_features", given)
+
+    def _input_width(self, projection: str, in_features: int) -> int:
+        if self.context_features is None or not projection.startswith("context_"):
+            return in_features
+        return checks.positive("context_features", self.context_features)
+
+    def _has_bias(self, projection: str) -> bool:
+        use_bias = checks.flag("use_bias", self.use_bias)
+        if projection == "out" or self.use_qkv_bias is None:
+            return use_bias
+        return checks.flag("use_qkv_bias", self.use_qkv_bias)
+
     def _projection_shapes(self, in_features: int) -> dict[str, tuple[int, int]]:
         """Checks the shared options, and gives each input projection's heads and head_dim."""
         selection.check_name(self.backend)
         check_transform(self.qk_transform)
-        if self.qkv_features is None:
-            head_dim = head_width("in_features", in_features, self.num_heads)
-        else:
-            head_dim = head_width("qkv_features", self.qkv_features, self.num_heads)
+        head_dim = self._head_dim(in_features)
         check_scoring(self.scale, self.softcap, self.dropout_rate, head_dim)
         kv_heads = self.num_heads if self.num_kv_heads is None else self.num_kv_heads
         if self.num_heads % checks.positive("num_kv_heads", kv_heads) != 0:
@@ -74,7 +112,10 @@ class AttentionMixin:
                 f"num_kv_heads must divide num_heads={self.num_heads}, got {self.num_kv_heads}."
             )
         shared = (kv_heads, head_dim)
-        return {"query": (self.num_heads, head_dim), "key": shared, "value": shared}
+        shapes = {"query": (self.num_heads, head_dim), "key": shared, "value": shared}
+        if self.context_features is not None:
+            shapes |= {"context_key": shared, "context_value": shared}
+        return shapes
 
     def _drops(self, deterministic: bool | None) -> bool:
         if self.dropout_rate == 0:
@@ -100,10 +141,15 @@ class AttentionMixin:
         inputs = jax.lax.optimization_barrier(
             {name: x for name in parameters.projections if name != "out"}
         )
-        query, key, value = (
-            parameters.projections[prefix + name](inputs[prefix + name])
-            for name in ("query", "key", "value")
-        )
+
+        def project(role: str) -> Array:
+            return parameters.projections[prefix + role](inputs[prefix + role])
+
+        key, value = project("key"), project("value")
+        if prefix == "context_":  # it has no queries, and the transform takes some
+            query = jnp.repeat(key, self.num_heads // key.shape[-2], axis=-2)
+        else:
+            query = project("query")
         if self.qk_transform is not None:
             query, key = apply_transform(self.qk_transform, query, key, positions, real)
         return query, key, value
@@ -114,11 +160,13 @@ class AttentionMixin:
         context: Context,
         rules: Preconditions,
         x: Array,
+        positions: Array,
         dtype: Dtype,
     ) -> dict[str, Any]:
         """The keywords that both operations take alike, for queries of `dtype`."""
         options = {
             "relative_bias": parameters.relative_bias,
+            "sinks": parameters.sinks,
             "scale": self.scale,
             "softcap": self.softcap,
             "dropout_rate": 0.0 if parameters.dropout_rng is None else self.dropout_rate,
@@ -126,7 +174,7 @@ class AttentionMixin:
             "backend": self.backend,
         }
         if context.tokens is not None:
-            key, value, real = self._project_context(parameters, context, rules, x)
+            key, value, real = self._project_context(parameters, context, rules, x, positions)
             return options | {
                 "additional_keys": key.astype(dtype),
                 "additional_values": value.astype(dtype),
@@ -138,37 +186,56 @@ class AttentionMixin:
         return options
 
     def _project_context(
-        self, parameters: Parameters, context: Context, rules: Preconditions, x: Array
+        self,
+        parameters: Parameters,
+        context: Context,
+        rules: Preconditions,
+        x: Array,
+        own_positions: Array,
     ) -> tuple[Array, Array, Array | None]:
         """Its keys and values, and which are real."""
         batch, axes = x.shape[: rules.batch_rank], x.ndim - 1 - rules.batch_rank
         data = checks.floats("context", data_of(context.tokens))
         tokens = (*batch, data.shape[-2] if data.ndim > 1 else 1)
-        checks.shaped("context", data, (*tokens, x.shape[-1]), "[*batch, m, in_features]")
+        prefix = "" if self.context_features is None else "context_"
+        width = self._input_width(prefix + "key", x.shape[-1])
+        checks.shaped("context", data, (*tokens, width), f"[*batch, m, {prefix or 'in_'}features]")
         real = checks.mask("context_mask", flags_of(context.mask), tokens, "[*batch, m]")
         by_token = {"context_mask": context.mask, "context_positions": context.positions}
         real = real_tokens(rules, "context", context.tokens, real, tokens, **by_token)
-        zeros = jnp.zeros(axes, jnp.int32)
+        zeros = jnp.zeros(own_positions.shape[-1], own_positions.dtype)
         positions = choose_positions(
             rules, "context_positions", context.positions, zeros, real, tokens, self.qk_transform
+        )
+        checks.shaped(
+            "context_positions", positions, (*tokens, len(zeros)), "[*batch, m, positions' axes]"
         )
         # The transform sees one row of a grid, so that its arguments keep their ranks.
         row = tuple(range(len(batch), len(batch) + axes - 1))
         on_grid = jax.tree.map(
             lambda each: jnp.expand_dims(each, row), (without_padding(data, real), positions, real)
         )
-        _, key, value = self._project(parameters, *on_grid)
+        _, key, value = self._project(parameters, *on_grid, prefix=prefix)
         return key.squeeze(row), value.squeeze(row), real
 
 
 class NnxAttention(AttentionMixin, nnx.Module):
     """A subclass sets its pattern's attributes before it calls this constructor."""
 
+    relative_bias: nnx.Param | None
+    sinks: nnx.Param | None
+
     def __init__(self, given: Arguments) -> None:
         self.num_heads = given.num_heads
         self.in_features = in_features = checks.positive("in_features", given.in_features)
         self.qkv_features = given.qkv_features
+        self.head_dim = given.head_dim
+        self.out_features = given.out_features
+        self.context_features = given.context_features
         self.num_kv_heads = given.num_kv_heads
+        self.use_bias = checks.flag("use_bias", given.use_bias)
+        self.use_qkv_bias = checks.hashable(given.use_qkv_bias)
+        self.use_sinks = checks.flag("use_sinks", given.use_sinks)
         self.use_relative_bias = checks.flag("use_relative_bias", given.use_relative_bias)
         self.scale = None if given.scale is None else checks.number("scale", given.scale)
         self.softcap = None if given.softcap is None else checks.number("softcap", given.softcap)
@@ -178,22 +245,33 @@ class NnxAttention(AttentionMixin, nnx.Module):
         self.axis_name = checks.hashable(given.axis_name)
         self.backend = given.backend
 
-        shapes, bias_shape = self._projection_shapes(in_features), self._bias_shape()
-        options: dict[str, Any] = {
-            "use_bias": checks.flag("use_bias", given.use_bias),
-            "dtype": given.dtype,
-            "param_dtype": given.param_dtype,
-            "kernel_init": given.kernel_init,
-            "rngs": check_rngs(given.rngs),
-        }
+        shapes, score_shapes = self._projection_shapes(in_features), self._score_shapes()
+
+        def linear(name: str, inputs: Any, outputs: Any, **options: Any) -> nnx.LinearGeneral:
+            return nnx.LinearGeneral(
+                inputs,
+                outputs,
+                use_bias=self._has_bias(name),
+                dtype=given.dtype,
+                param_dtype=given.param_dtype,
+                rngs=check_rngs(given.rngs),
+                **options,
+            )
+
         for name, shape in shapes.items():
-            setattr(self, name, nnx.LinearGeneral(in_features, shape, **options))
-        self.out = nnx.LinearGeneral(
-            shapes["query"], in_features, axis=(-2, -1), dot_general=dot_like_input, **options
+            width = self._input_width(name, in_features)
+            setattr(self, name, linear(name, width, shape, kernel_init=given.kernel_init))
+        self.out = linear(
+            "out",
+            shapes["query"],
+            self._out_features(in_features),
+            axis=(-2, -1),
+            dot_general=dot_like_input,
+            kernel_init=given.out_kernel_init or for_output(given.kernel_init),
         )
-        self.relative_bias = nnx.data(
-            None if bias_shape is None else nnx.Param(jnp.zeros(bias_shape, given.param_dtype))
-        )
+        for name, table in score_shapes.items():
+            zeros = None if table is None else nnx.Param(jnp.zeros(table, given.param_dtype))
+            setattr(self, name, nnx.data(zeros))
         self.rngs = nnx.data(given.rngs.dropout.fork() if self.dropout_rate > 0 else None)
 
     def set_view(self, deterministic: bool | None = None) -> None:
@@ -223,5 +301,6 @@ class NnxAttention(AttentionMixin, nnx.Module):
         return Parameters(
             {name: getattr(self, name) for name in names},
             None if self.relative_bias is None else self.relative_bias[...],
+            None if self.sinks is None else self.sinks[...],
             dropout_rng,
         )

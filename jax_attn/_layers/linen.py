@@ -9,10 +9,10 @@ from flax.typing import Dtype, Initializer
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_attn._core import checks
 from jax_attn._core.sharding import dot_like_input
 from jax_attn._dispatch.calls import BackendName
-from jax_attn._layers.attention import DEFAULT_KERNEL_INIT, AttentionMixin, Context, Parameters
+from jax_attn._layers.attention import AttentionMixin, Context, Parameters
+from jax_attn._layers.initializers import DEFAULT_KERNEL_INIT, for_output
 from jax_attn._layers.inputs import check_input, check_sequence
 from jax_attn._layers.neighborhood import NeighborhoodMixin
 from jax_attn._layers.positions import QkTransform
@@ -21,7 +21,7 @@ from jax_attn._layers.windowed import WindowedMixin
 from jax_attn._masked.batch import MaskedBatch
 from jax_attn._ops.decoding import Cache
 from jax_attn._ops.margins import is_bound
-from jax_attn._ops.windowed import Window
+from jax_attn._ops.windowed import KeyRange, Window
 
 
 class _Layer(nn.Module):
@@ -37,12 +37,15 @@ class _Projecting(_Layer, kw_only=True):
     @nn.nowrap
     def _in_features(self, x: Array, axis: int = -1) -> int:
         """From the parameters once there are any, so that a wrong input gets the layer's error."""
-        if not self.has_variable("params", "out"):
-            return x.shape[axis]
-        return nn.meta.unbox(self.get_variable("params", "out"))["kernel"].shape[-1]
+        for name, features in {"query": 0, "out": -1}.items():
+            if self.has_variable("params", name):
+                return nn.meta.unbox(self.get_variable("params", name))["kernel"].shape[features]
+        return x.shape[axis]
 
     @nn.nowrap
-    def _linear(self, name: str, features: Any, use_bias: bool) -> nn.DenseGeneral:
+    def _linear(
+        self, name: str, features: Any, use_bias: bool, kernel_init: Initializer
+    ) -> nn.DenseGeneral:
         return nn.DenseGeneral(
             features,
             axis=(-2, -1) if name == "out" else -1,
@@ -50,16 +53,22 @@ class _Projecting(_Layer, kw_only=True):
             use_bias=use_bias,
             dtype=self.dtype,
             param_dtype=self.param_dtype,
-            kernel_init=self.kernel_init,
+            kernel_init=kernel_init,
             name=name,
         )
 
 
 class _Attention(_Projecting, AttentionMixin, kw_only=True):
     qkv_features: int | None = None
+    head_dim: int | None = None
+    out_features: int | None = None
+    context_features: int | None = None
     num_kv_heads: int | None = None
     use_bias: bool = True
+    use_qkv_bias: bool | None = None
     use_relative_bias: bool = False
+    use_sinks: bool = False
+    out_kernel_init: Initializer | None = None
     scale: float | None = None
     softcap: float | None = None
     dropout_rate: float = 0.0
@@ -75,20 +84,26 @@ class _Attention(_Projecting, AttentionMixin, kw_only=True):
 
     @nn.nowrap
     def _parameters(self, in_features: int, deterministic: bool | None) -> Parameters:
-        use_bias = checks.flag("use_bias", self.use_bias)
-        checks.flag("use_relative_bias", self.use_relative_bias)
-        shapes, bias_shape = self._projection_shapes(in_features), self._bias_shape()
-        projections = {name: self._linear(name, shape, use_bias) for name, shape in shapes.items()}
+        projections = {
+            name: self._linear(name, shape, self._has_bias(name), self.kernel_init)
+            for name, shape in self._projection_shapes(in_features).items()
+        }
         if self.is_initializing():
-            # Global projections get their parameters even if this call has no global tokens.
-            for projection in projections.values():
-                projection(jnp.zeros(in_features))
-        bias = None
-        if bias_shape is not None:
-            bias = self.param("relative_bias", nn.initializers.zeros, bias_shape, self.param_dtype)
+            # Each gets its parameters even if this call has no global tokens, or no context.
+            for name, projection in projections.items():
+                projection(jnp.zeros(self._input_width(name, in_features)))
+        relative_bias, sinks = (
+            None
+            if shape is None
+            else self.param(name, nn.initializers.zeros, shape, self.param_dtype)
+            for name, shape in self._score_shapes().items()
+        )
+        out_init = self.out_kernel_init or for_output(self.kernel_init)
+        out = self._linear("out", self._out_features(in_features), self._has_bias("out"), out_init)
         return Parameters(
-            {**projections, "out": self._linear("out", in_features, use_bias)},
-            bias,
+            {**projections, "out": out},
+            relative_bias,
+            sinks,
             self.make_rng("dropout") if self._drops(deterministic) else None,
         )
 
@@ -105,6 +120,7 @@ class WindowedAttention(_Attention, WindowedMixin, kw_only=True):
     window: Window
     dilation: int | Sequence[int] = 1
     is_causal: bool = False
+    max_distance: int | None = None
     global_projections: bool = False
     decode: bool = False
 
@@ -115,6 +131,9 @@ class WindowedAttention(_Attention, WindowedMixin, kw_only=True):
         *,
         token_mask: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
+        key_range: KeyRange | None = None,
+        mask: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
         global_mask: ArrayLike | None = None,
         positions: ArrayLike | None = None,
         context: ArrayLike | MaskedBatch | None = None,
@@ -144,6 +163,7 @@ class WindowedAttention(_Attention, WindowedMixin, kw_only=True):
             token_mask=token_mask,
             positions=positions,
             context=Context(context, context_mask, context_positions),
+            pairs={"key_range": key_range, "mask": mask, "bias": bias},
             segment_ids=segment_ids,
             global_mask=global_mask,
             axis_name=self._axis_name(axis_name),
@@ -222,5 +242,5 @@ class SelfReferentialAttention(_Projecting, SelfReferentialMixin, kw_only=True):
         """As the NNX layer's call."""
         features = self._in_features(check_input(x, token_axes=1))
         weights = self.param("weights", self._initial_weights, features)
-        out = self._linear("out", features, use_bias=False)
+        out = self._linear("out", features, use_bias=False, kernel_init=self.kernel_init)
         return self._forward(weights, out, x, state, token_mask, reset, return_state)

@@ -7,18 +7,18 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype, Initializer
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Real
 
 from jax_attn._core import checks
 from jax_attn._dispatch.calls import BackendName
 from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._layers.attention import (
-    DEFAULT_KERNEL_INIT,
     AttentionMixin,
     Context,
     NnxAttention,
     Parameters,
 )
+from jax_attn._layers.initializers import DEFAULT_KERNEL_INIT
 from jax_attn._layers.inputs import check_input, without_padding
 from jax_attn._layers.masked import flags_of, like, refuse_split, require_entries, token_sizes
 from jax_attn._layers.positions import QkTransform, choose_positions, grid_positions
@@ -126,7 +126,7 @@ class NeighborhoodMixin(AttentionMixin):
             token_mask=token_mask,
             sizes=sizes,
             axis_name=axis_name,
-            **self._options(parameters, context, rules, x, qkv[0].dtype),
+            **self._options(parameters, context, rules, x, positions, qkv[0].dtype),
         )
         out = without_padding(parameters.projections["out"](out), real)
         out = rules.guard(out, is_portable=self.backend == "xla")
@@ -140,15 +140,21 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
 
     Args:
         num_heads: The number of query heads.
-        in_features: The width of the input, and of the output.
+        in_features: The width of the input, and by default of the output.
         kernel_size: As in `neighborhood_attention`, like `stride`, `dilation`, `is_causal`, `wrap`,
             `scale`, `softcap` and `backend`.
         channels_first: The input and output are `[*batch, in_features, *tokens]`, as in PyTorch.
             `context` keeps its features last.
+        head_dim: By default `qkv_features`, or else `in_features`, over `num_heads`.
+        context_features: The width of a `context` that has projections of its own, `context_key`
+            and `context_value`.
+        use_qkv_bias: Whether the input projections have a bias. By default as `use_bias`.
         use_relative_bias: Adds the parameter `relative_bias`, which starts at zero.
+        use_sinks: Adds the parameter `sinks`, which starts at zero.
         qk_transform: A function or Module from `(query, key, positions)` to `(query, key)`, such as
             a rotary embedding or a norm.
         axis_name: As in the operation. The call's own takes precedence.
+        out_kernel_init: By default `kernel_init`, with any partitioning moved to the same axes.
 
     Examples:
         >>> layer = jax_attn.NeighborhoodAttention(4, 64, kernel_size=(7, 7), rngs=nnx.Rngs(0))
@@ -168,9 +174,14 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
         wrap: bool | Sequence[bool] = False,
         channels_first: bool = False,
         qkv_features: int | None = None,
+        head_dim: int | None = None,
+        out_features: int | None = None,
+        context_features: int | None = None,
         num_kv_heads: int | None = None,
         use_bias: bool = True,
+        use_qkv_bias: bool | None = None,
         use_relative_bias: bool = False,
+        use_sinks: bool = False,
         scale: float | None = None,
         softcap: float | None = None,
         dropout_rate: float = 0.0,
@@ -180,6 +191,7 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
         kernel_init: Initializer = DEFAULT_KERNEL_INIT,
+        out_kernel_init: Initializer | None = None,
         backend: BackendName | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -198,10 +210,10 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
         *,
         token_mask: Bool[ArrayLike, "*batch_and_tokens"] | None = None,
         sizes: Int[ArrayLike, "*batch axes"] | None = None,
-        positions: Int[ArrayLike, "*batch_and_tokens axes"] | None = None,
-        context: Float[ArrayLike, "*batch m in_features"] | MaskedBatch | None = None,
+        positions: Real[ArrayLike, "*batch_and_tokens axes"] | None = None,
+        context: Float[ArrayLike, "*batch m features"] | MaskedBatch | None = None,
         context_mask: Bool[ArrayLike, "*batch m"] | None = None,
-        context_positions: Int[ArrayLike, "*batch m axes"] | None = None,
+        context_positions: Real[ArrayLike, "*batch m axes"] | None = None,
         axis_name: Hashable = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,

@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Int32, Real
 
 from jax_attn._core import checks
 from jax_attn._core.checks import Shape
+from jax_attn._core.dtypes import sum_dtype
 from jax_attn._dispatch.preconditions import Preconditions
+from jax_attn._layers.inputs import without_padding
 from jax_attn._layers.masked import data_of
 from jax_attn._ops.margins import Ring
 
@@ -40,17 +42,25 @@ def choose_positions(
     real: Array | None,
     tokens: Shape,
     transform: QkTransform | None,
-) -> Int32[Array, "*batch_and_tokens axes"]:
+) -> Real[Array, "*batch_and_tokens axes"]:
     """`tokens` includes the batch axes, to which `default` broadcasts."""
-    shape = (*tokens, default.shape[-1])
     if given is None:
-        return jnp.broadcast_to(default, shape)
+        return jnp.broadcast_to(default, (*tokens, default.shape[-1]))
     if transform is None:
         raise ValueError(f"{name} is read by qk_transform alone, and this layer has none.")
-    positions = checks.integers(name, data_of(given))
-    if shape[-1] == 1 and positions.shape == tokens:
+    positions = checks.as_array(name, data_of(given))
+    if positions.shape == tokens and len(tokens) == rules.batch_rank + 1:
         positions = positions[..., None]
-    checks.shaped(name, positions, shape, "[*batch, *tokens, token axes]")
+    if positions.shape[:-1] != tokens or positions.shape[-1] == 0:
+        raise ValueError(
+            f"{name} must have shape [*batch, *tokens, axes], where [*batch, *tokens] = {tokens}; "
+            f"got {positions.shape}."
+        )
+    if jnp.issubdtype(positions.dtype, jnp.floating):
+        positions = checks.floats(name, positions)
+        return without_padding(positions.astype(sum_dtype(positions.dtype)), real)
+    if not jnp.issubdtype(positions.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers or floats, got {positions.dtype}.")
     narrow = positions.astype(np.int32)
     if not np.can_cast(positions.dtype, np.int32):
         fits = (narrow.astype(positions.dtype) == positions) & ((narrow < 0) == (positions < 0))

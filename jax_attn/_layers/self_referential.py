@@ -16,7 +16,7 @@ from jax_attn._dispatch import selection
 from jax_attn._dispatch.calls import BackendName
 from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._kernels.self_referential.operands import RATES
-from jax_attn._layers.attention import DEFAULT_KERNEL_INIT
+from jax_attn._layers.initializers import DEFAULT_KERNEL_INIT
 from jax_attn._layers.inputs import check_rngs, check_sequence, head_width, without_padding
 from jax_attn._layers.masked import flags_of, like, real_tokens, sequence_mask
 from jax_attn._masked.batch import MaskedBatch

@@ -7,19 +7,19 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype, Initializer
 from jax.typing import ArrayLike
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Real
 
 from jax_attn._core import checks
 from jax_attn._core.checks import Shape
 from jax_attn._dispatch.calls import BackendName
 from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._layers.attention import (
-    DEFAULT_KERNEL_INIT,
     AttentionMixin,
     Context,
     NnxAttention,
     Parameters,
 )
+from jax_attn._layers.initializers import DEFAULT_KERNEL_INIT
 from jax_attn._layers.inputs import check_sequence, without_padding
 from jax_attn._layers.masked import data_of, flags_of, like, real_tokens, refuse_split
 from jax_attn._layers.positions import QkTransform, choose_positions, grid_positions
@@ -28,18 +28,25 @@ from jax_attn._ops import decoding
 from jax_attn._ops.attention import check_token_mask
 from jax_attn._ops.decoding import Cache
 from jax_attn._ops.margins import check_ring
-from jax_attn._ops.windowed import Window, WindowPattern, check_pattern, windowed_attention
+from jax_attn._ops.windowed import (
+    KeyRange,
+    Window,
+    WindowPattern,
+    check_pattern,
+    windowed_attention,
+)
 
 
 class WindowedMixin(AttentionMixin):
     window: Window
     dilation: int | Sequence[int]
     is_causal: bool
+    max_distance: int | None
     global_projections: bool
     decode: bool
 
     def _pattern(self) -> WindowPattern:
-        return check_pattern(self.window, self.dilation, self.is_causal, self.num_heads)
+        return check_pattern(self, self.num_heads, self.use_relative_bias)
 
     def _decodes(self, decode: bool | None) -> bool:
         return checks.flag("decode", self.decode if decode is None else decode)
@@ -55,7 +62,7 @@ class WindowedMixin(AttentionMixin):
     def _projection_shapes(self, in_features: int) -> dict[str, tuple[int, int]]:
         shapes = super()._projection_shapes(in_features)
         if checks.flag("global_projections", self.global_projections):
-            shapes |= {f"global_{name}": shape for name, shape in shapes.items()}
+            shapes |= {f"global_{name}": shapes[name] for name in ("query", "key", "value")}
         return shapes
 
     def _forward(
@@ -68,9 +75,10 @@ class WindowedMixin(AttentionMixin):
         token_mask: Any,
         positions: Any,
         context: Context,
+        pairs: dict[str, Any],
         **whole_sequence: Any,
     ) -> tuple[Any, Cache | None]:
-        """Decodes if there is a cache. Only otherwise can `whole_sequence` be used."""
+        """Decodes if there is a cache. Only otherwise can `pairs` or `whole_sequence` be used."""
         given, x = x, check_sequence(x, in_features)
         refuse_split(given, whole_sequence["axis_name"])
         batch, length = x.shape[:-2], x.shape[-2]
@@ -78,7 +86,7 @@ class WindowedMixin(AttentionMixin):
         by_token = {"token_mask": token_mask, "positions": positions, **whole_sequence}
         token_mask = check_token_mask(flags_of(token_mask), x.shape[:-1])
         token_mask = real_tokens(rules, "x", given, token_mask, x.shape[:-1], **by_token)
-        whole_sequence = {name: data_of(value) for name, value in whole_sequence.items()}
+        whole_sequence = {name: data_of(value) for name, value in whole_sequence.items()} | pairs
         x = without_padding(x, token_mask)
         if cache is None:
             indices = grid_positions((length,), check_ring(whole_sequence["axis_name"], length))
@@ -92,8 +100,8 @@ class WindowedMixin(AttentionMixin):
         )
 
         qkv = self._project(parameters, x, positions, token_mask)
-        options = self._options(parameters, context, rules, x, qkv[0].dtype)
-        options["token_mask"] = token_mask
+        options = self._options(parameters, context, rules, x, positions, qkv[0].dtype)
+        options |= {"token_mask": token_mask, "max_distance": self.max_distance}
         if cache is None:
             if self.global_projections and whole_sequence["global_mask"] is not None:
                 options["global_qkv"] = self._project(
@@ -114,6 +122,8 @@ def _refuse_when_decoding(arguments: dict[str, Any]) -> None:
         "global_mask": "Pass tokens that every query should see as context.",
         "segment_ids": "Decode each sequence as an example of its own.",
         "axis_name": "Split the batch or the heads between devices instead.",
+        **dict.fromkeys(("key_range", "mask"), "Hide tokens with token_mask."),
+        "bias": "Use use_relative_bias, with max_distance.",
     }
     for name, value in arguments.items():
         if value is not None:
@@ -130,16 +140,22 @@ class WindowedAttention(WindowedMixin, NnxAttention):
 
     Args:
         num_heads: The number of query heads.
-        in_features: The width of the input, and of the output.
-        window: As in `windowed_attention`, like `dilation`, `is_causal`, `scale`, `softcap` and
-            `backend`.
+        in_features: The width of the input, and by default of the output.
+        window: As in `windowed_attention`, like `dilation`, `is_causal`, `max_distance`, `scale`,
+            `softcap` and `backend`.
         global_projections: Gives global queries projections of their own, as Longformer does:
             `global_query`, `global_key` and `global_value`.
         decode: Each call continues the sequences in the cache that `init_cache` makes.
+        head_dim: By default `qkv_features`, or else `in_features`, over `num_heads`.
+        context_features: The width of a `context` that has projections of its own, `context_key`
+            and `context_value`.
+        use_qkv_bias: Whether the input projections have a bias. By default as `use_bias`.
         use_relative_bias: Adds the parameter `relative_bias`, which starts at zero.
+        use_sinks: Adds the parameter `sinks`, which starts at zero.
         qk_transform: A function or Module from `(query, key, positions)` to `(query, key)`, such as
             a rotary embedding or a norm.
         axis_name: As in the operation. The call's own takes precedence.
+        out_kernel_init: By default `kernel_init`, with any partitioning moved to the same axes.
 
     Examples:
         >>> layer = jax_attn.WindowedAttention(4, 64, window=16, rngs=nnx.Rngs(0))
@@ -155,12 +171,18 @@ class WindowedAttention(WindowedMixin, NnxAttention):
         window: Window,
         dilation: int | Sequence[int] = 1,
         is_causal: bool = False,
+        max_distance: int | None = None,
         global_projections: bool = False,
         decode: bool = False,
         qkv_features: int | None = None,
+        head_dim: int | None = None,
+        out_features: int | None = None,
+        context_features: int | None = None,
         num_kv_heads: int | None = None,
         use_bias: bool = True,
+        use_qkv_bias: bool | None = None,
         use_relative_bias: bool = False,
+        use_sinks: bool = False,
         scale: float | None = None,
         softcap: float | None = None,
         dropout_rate: float = 0.0,
@@ -170,6 +192,7 @@ class WindowedAttention(WindowedMixin, NnxAttention):
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
         kernel_init: Initializer = DEFAULT_KERNEL_INIT,
+        out_kernel_init: Initializer | None = None,
         backend: BackendName | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -177,6 +200,7 @@ class WindowedAttention(WindowedMixin, NnxAttention):
         self.window = checks.hashable(window)
         self.dilation = checks.hashable(dilation)
         self.is_causal = checks.hashable(is_causal)
+        self.max_distance = checks.hashable(max_distance)
         self.global_projections = global_projections
         self.decode = checks.flag("decode", decode)
         for name in Cache._fields:
@@ -230,11 +254,14 @@ class WindowedAttention(WindowedMixin, NnxAttention):
         *,
         token_mask: Bool[ArrayLike, "*batch length"] | None = None,
         segment_ids: Int[ArrayLike, "*batch length"] | None = None,
+        key_range: KeyRange | None = None,
+        mask: Bool[ArrayLike, "*#batch #heads #length #length"] | None = None,
+        bias: Float[ArrayLike, "*#batch #heads #length #length"] | None = None,
         global_mask: Bool[ArrayLike, "*batch length"] | None = None,
-        positions: Int[ArrayLike, "..."] | None = None,
-        context: Float[ArrayLike, "*batch m in_features"] | MaskedBatch | None = None,
+        positions: Real[ArrayLike, "..."] | None = None,
+        context: Float[ArrayLike, "*batch m features"] | MaskedBatch | None = None,
         context_mask: Bool[ArrayLike, "*batch m"] | None = None,
-        context_positions: Int[ArrayLike, "..."] | None = None,
+        context_positions: Real[ArrayLike, "..."] | None = None,
         axis_name: Hashable = None,
         decode: bool | None = None,
         deterministic: bool | None = None,
@@ -261,6 +288,7 @@ class WindowedAttention(WindowedMixin, NnxAttention):
             token_mask=token_mask,
             positions=positions,
             context=Context(context, context_mask, context_positions),
+            pairs={"key_range": key_range, "mask": mask, "bias": bias},
             segment_ids=segment_ids,
             global_mask=global_mask,
             axis_name=self._axis_name(axis_name),

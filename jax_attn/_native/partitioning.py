@@ -21,6 +21,7 @@ from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
 from jax_attn._core import sharding
+from jax_attn._core.checks import Shape
 from jax_attn._core.sharding import NO_HEADS
 
 # An array or its type, and its axis of heads.
@@ -35,6 +36,19 @@ class Partition(NamedTuple):
     def heads_in_group(self, heads: int) -> int:
         """Heads that would not fill the groups are repeated until they do."""
         return heads // math.gcd(heads, self.groups or 1)
+
+    def shared_batch(self, own: Shape, batch: Shape) -> Shape:
+        """The batch axes that a handler needs of an array that broadcasts, and has `own`.
+
+        Runs of consecutive examples may share it, and so may repetitions of those runs. XLA splits
+        every buffer alike, so on several devices it needs a copy for each.
+        """
+        if self.groups is not None and batch:
+            copies = math.lcm(own[-1], self.devices)
+            return (*batch[:-1], batch[-1] if batch[-1] % copies else copies)
+        distinct = [axis for axis, size in enumerate(own) if size != 1] or [0]
+        first, last = distinct[0], distinct[-1]
+        return (*own[:first], *batch[first:last], *own[last:])
 
 
 def _shard_counts(context: mlir.LoweringRuleContext) -> set[int]:
@@ -111,13 +125,26 @@ class _Grouping(NamedTuple):
 
 
 def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], leading: int) -> Any:
-    """The buffers share their leading axes, and no other."""
-    sizes = list(operands[0].shape[:leading])
+    """The buffers share their leading axes, and no other.
+
+    Where some have fewer copies than examples along one, it has a factor for each step in size.
+    """
+    sizes: list[int] = []
+
+    def factor(size: int) -> int:
+        sizes.append(size)
+        return len(sizes) - 1
+
+    def factors_by_size(axis: int) -> dict[int, list[int]]:
+        steps = sorted({buffer.shape[axis] for buffer in (*operands, *results)})
+        factors = [factor(b // a) for a, b in itertools.pairwise([1, *steps])]
+        return {size: factors[: i + 1] for i, size in enumerate(steps)}
+
+    shared = list(map(factors_by_size, range(leading)))
 
     def mapping(buffer: Any) -> Any:
-        factors = [*range(leading), *range(len(sizes), len(sizes) + buffer.ndim - leading)]
-        sizes.extend(buffer.shape[leading:])
-        return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([f]) for f in factors])
+        axes = [shared[a][n] if a < leading else [factor(n)] for a, n in enumerate(buffer.shape)]
+        return sdy.TensorMappingAttr.get(list(map(sdy.DimMappingAttr.get, axes)))
 
     going, coming = list(map(mapping, operands)), list(map(mapping, results))
     return sdy.OpShardingRuleAttr.get(sizes, going, coming, is_custom=True)

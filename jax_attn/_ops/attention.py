@@ -38,6 +38,17 @@ class Additional(NamedTuple):
     mask: Array | None = None
 
 
+class SequenceArguments(NamedTuple):
+    """What only windowed attention takes, checked. The last three have all their axes."""
+
+    segment_ids: Array | None = None
+    global_mask: Array | None = None
+    global_qkv: tuple[Array, ...] | None = None
+    key_range: Array | None = None  # `[*batch, queries, 2]`
+    mask: Array | None = None
+    bias: Array | None = None
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Attention:
@@ -48,8 +59,9 @@ class Attention:
     value: Array
     token_mask: Array | None
     relative_bias: Array | None
+    sinks: Array | None
     additional: Additional
-    dropout_rng: Array | None
+    dropout_seeds: Array | None
     token_axes: int = dataclasses.field(metadata=STATIC)
     scoring: Scoring = dataclasses.field(metadata=STATIC)
     return_lse: bool = dataclasses.field(metadata=STATIC)
@@ -70,11 +82,6 @@ class Attention:
     @property
     def heads(self) -> int:
         return self.query.shape[-2]
-
-    def dropout_seeds(self) -> Array | None:
-        if self.dropout_rng is None:
-            return None
-        return dropout.head_seeds(self.dropout_rng, self.batch, self.heads)
 
 
 def _check_qkv(query: Any, key: Any, value: Any, token_axes: int) -> tuple[Array, Array, Array]:
@@ -100,7 +107,8 @@ def _check_qkv(query: Any, key: Any, value: Any, token_axes: int) -> tuple[Array
             f"query's heads must be a multiple of key's, got {shapes}. "
             "Arrays are [*batch, *tokens, heads, head_dim], with heads after tokens."
         )
-    if any(isinstance(size, int) and size >= UNBOUNDED for size in key.shape[-rank:-2]):
+    tokens = (*query.shape[-rank:-2], *key.shape[-rank:-2])
+    if any(isinstance(size, int) and size >= UNBOUNDED for size in tokens):
         raise ValueError(f"each token axis must be shorter than {UNBOUNDED}, got {shapes}.")
     return query, key, value
 
@@ -142,7 +150,7 @@ def check_scoring(scale: Any, softcap: Any, dropout_rate: Any, head_dim: int) ->
     return Scoring(scale, softcap, dropout_rate)
 
 
-def _check_rng(rng: Any, rate: float) -> Array | None:
+def check_rng(rng: Any, rate: float) -> Array | None:
     if rng is None:
         if rate > 0:
             raise ValueError(
@@ -167,15 +175,20 @@ def check_attention(given: Arguments, token_axes: int) -> Attention:
     selection.check_name(given.backend)
     query, key, value = _check_qkv(given.query, given.key, given.value, token_axes)
     scoring = check_scoring(given.scale, given.softcap, given.dropout_rate, query.shape[-1])
-    bias = given.relative_bias
+    batch, heads = query.shape[: -2 - token_axes], query.shape[-2]
+    bias, sinks = given.relative_bias, given.sinks
+    if sinks is not None:
+        sinks = checks.shaped("sinks", checks.floats("sinks", sinks), (heads,), "[heads]")
+    rng = check_rng(given.dropout_rng, scoring.dropout_rate)
     return Attention(
         query,
         key,
         value,
         check_token_mask(given.token_mask, key.shape[:-2]),
         None if bias is None else checks.floats("relative_bias", bias),
-        _check_additional(given, key, value, query.shape[: -2 - token_axes]),
-        _check_rng(given.dropout_rng, scoring.dropout_rate),
+        sinks,
+        _check_additional(given, key, value, batch),
+        None if rng is None else dropout.head_seeds(rng, batch, heads),
         token_axes,
         scoring,
         checks.flag("return_lse", given.return_lse),
@@ -202,10 +215,7 @@ def run_local_attention(
     axes: Sequence[Axis],
     frames: Sequence[Frame],
     dilations: Sequence[Sequence[int]],
-    *,
-    segment_ids: Array | None = None,
-    global_mask: Array | None = None,
-    global_qkv: Sequence[Array] | None = None,
+    sequence: SequenceArguments = SequenceArguments(),  # noqa: B008
 ) -> Array | tuple[Array, Array]:
     """Puts a call on a grid of three axes. A frame's fields are scalars or `[*batch]`."""
     batch_rank, missing = len(call.batch), AXES - call.token_axes
@@ -216,8 +226,13 @@ def run_local_attention(
     def over_batch(x: Any, own_rank: int) -> Any:
         return None if x is None else jnp.expand_dims(x, range(batch_rank + own_rank - x.ndim))
 
-    bias = on_grid(call.relative_bias, at=1)
-    global_query, global_key, global_value = global_qkv or (None, None, None)
+    def on_both_grids(x: Any) -> Any:
+        return on_grid(on_grid(x, at=batch_rank + 2), at=batch_rank + 1)
+
+    def widened(x: Any) -> Any:
+        return None if x is None else x.astype(sum_dtype(call.query.dtype))
+
+    global_query, global_key, global_value = sequence.global_qkv or (None, None, None)
     inputs = LocalInputs(
         query=on_grid(call.query),
         key=on_grid(call.key),
@@ -227,18 +242,22 @@ def run_local_attention(
         global_value=on_grid(global_value),
         additional_keys=call.additional.keys,
         additional_values=call.additional.values,
-        bias=bias if bias is None else over_batch(bias.astype(sum_dtype(call.query.dtype)), 4),
+        bias=over_batch(on_grid(widened(call.relative_bias), at=1), 4),
+        sinks=over_batch(widened(call.sinks), 1),
+        dense_bias=on_both_grids(widened(sequence.bias)),
     )
     steps = [(*[1] * missing, *(min(d, UNBOUNDED) for d in head)) for head in dilations]
     spec = LocalSpec((*[Axis()] * missing, *axes), tuple(sorted(set(steps))), call.scoring)
     data = LocalData(
         frames=over_batch(_frame_table(frames, call), 2),
         token_mask=on_grid(call.token_mask),
-        segment_ids=on_grid(segment_ids),
-        global_mask=on_grid(global_mask),
+        segment_ids=on_grid(sequence.segment_ids),
+        global_mask=on_grid(sequence.global_mask),
         additional_mask=call.additional.mask,
-        dropout_seeds=call.dropout_seeds(),
+        dropout_seeds=call.dropout_seeds,
         dilations=over_batch(jnp.asarray(steps, jnp.int32), 2) if len(spec.dilations) > 1 else None,
+        dense_mask=on_both_grids(sequence.mask),
+        key_ranges=on_grid(sequence.key_range),
     )
     out, lse = (
         jnp.squeeze(x, range(batch_rank, batch_rank + missing))

@@ -121,7 +121,9 @@ def _decode(cache: Cache, call: Attention, pattern: WindowPattern) -> tuple[Arra
     length, real = call.queries[0], call.token_mask
     counts = jnp.full(call.batch, length, jnp.int32) if real is None else real.sum(-1, jnp.int32)
     order_matters = (
-        call.relative_bias is not None or call.dropout_rng is not None or max(pattern.dilations) > 1
+        call.relative_bias is not None
+        or call.dropout_seeds is not None
+        or max(pattern.dilations) > 1
     )
     if length == 1 and not order_matters:
         return _decode_in_place(cache, call, counts)

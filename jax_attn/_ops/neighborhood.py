@@ -14,13 +14,16 @@ from jax_attn._core.checks import UNBOUNDED, Arguments
 from jax_attn._dispatch.calls import STATIC, BackendName
 from jax_attn._dispatch.operands import AXES
 from jax_attn._kernels.local.operands import Axis, Frame
+from jax_attn._ops import finer
 from jax_attn._ops.attention import Attention, check_attention, run_local_attention
 from jax_attn._ops.margins import Margin, Ring, check_ring
+from jax_attn._ops.misuse import not_for_flax
 
 # A periodic axis is laid out three times over. Its queries are the middle copy, far from any edge.
 _COPIES = 3
 
 
+@not_for_flax
 def neighborhood_attention(
     query: Float[ArrayLike, "*batch_and_tokens heads head_dim"],
     key: Float[ArrayLike, "*batch_and_tokens kv_heads head_dim"],
@@ -34,6 +37,7 @@ def neighborhood_attention(
     sizes: Int[ArrayLike, "*batch axes"] | None = None,
     token_mask: Bool[ArrayLike, "*batch_and_tokens"] | None = None,
     relative_bias: Float[ArrayLike, "heads *table"] | None = None,
+    sinks: Float[ArrayLike, " heads"] | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     additional_keys: Float[ArrayLike, "*batch m kv_heads head_dim"] | None = None,
@@ -62,8 +66,10 @@ def neighborhood_attention(
     A score is `scale * q @ k`, then soft-capped, then plus the bias.
 
     Args:
-        query: `[*batch, *tokens, heads, head_dim]`.
-        key: On the same grid. Query head `h` uses head `h // (heads // kv_heads)`.
+        query: `[*batch, *tokens, heads, head_dim]`. Each token axis may be a whole multiple `r` of
+            the keys'. Query `i` then takes the window, bias and padding of key `i // r`.
+        key: `sizes` and `token_mask` describe its grid. Query head `h` uses head
+            `h // (heads // kv_heads)`.
         value: May have a `head_dim` of its own.
         kernel_size: One size for each of one to three token axes. Always a tuple, since its length
             tells token axes from batch axes.
@@ -80,6 +86,7 @@ def neighborhood_attention(
             outputs and gradients are 0. It moves no window.
         relative_bias: `[heads, 2 * k0 - 1, 2 * k1 - 1, ...]`. Along each axis, query `i` and key
             `j` take entry `(j - i) // dilation + k - 1`.
+        sinks: One more logit in each query's softmax, with no value. It is not scaled or capped.
         scale: `head_dim ** -0.5` by default.
         softcap: Turns a score `s` into `softcap * tanh(s / softcap)`.
         additional_keys: Seen by every real query, in the same softmax, with no bias.
@@ -223,11 +230,7 @@ def check_sizes(
 def check_neighborhood(given: Arguments) -> Neighborhood:
     pattern = check_pattern(given)
     call = check_attention(given, len(pattern.kernel_size))
-    if call.queries != call.keys:
-        raise ValueError(
-            f"query and key must lie on the same grid, got query {call.query.shape} and key "
-            f"{call.key.shape}. Pass keys from elsewhere as additional_keys."
-        )
+    finer.ratios(call)
     if call.relative_bias is not None:
         axes_text = "[heads, *(2 * kernel_size - 1)]"
         checks.shaped(
@@ -243,7 +246,7 @@ def check_neighborhood(given: Arguments) -> Neighborhood:
 
 @jax.jit
 def _neighborhood_attention(call: Neighborhood) -> Array | tuple[Array, Array]:
-    attention, pattern = call.attention, call.pattern
+    attention, pattern = finer.as_heads(call.attention), call.pattern
     frames = []
     for axis, length in enumerate(attention.queries):
         ring = call.ring if axis == 0 else Ring()
@@ -263,4 +266,5 @@ def _neighborhood_attention(call: Neighborhood) -> Array | tuple[Array, Array]:
 
     rules = [pattern.rule(axis) for axis in range(attention.token_axes)]
     dilations = [pattern.dilation] * attention.heads
-    return run_local_attention("neighborhood_attention", attention, rules, frames, dilations)
+    results = run_local_attention("neighborhood_attention", attention, rules, frames, dilations)
+    return finer.as_tokens(results, call.attention)

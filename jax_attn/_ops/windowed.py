@@ -15,14 +15,23 @@ from jax_attn._core.checks import UNBOUNDED, Arguments
 from jax_attn._dispatch.calls import STATIC, BackendName
 from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._kernels.local.operands import Axis, Frame
-from jax_attn._ops.attention import Attention, check_attention, run_local_attention
+from jax_attn._ops.attention import (
+    Attention,
+    SequenceArguments,
+    check_attention,
+    run_local_attention,
+)
 from jax_attn._ops.margins import Margin, Ring, check_ring
+from jax_attn._ops.misuse import not_for_flax
+from jax_attn._ops.pairs import check_dense, check_key_range
 
 OPERATION = "windowed_attention"
 
 Window = int | tuple[int | None, int | None] | None
+KeyRange = tuple[ArrayLike | None, ArrayLike | None]
 
 
+@not_for_flax
 def windowed_attention(
     query: Float[ArrayLike, "*batch queries heads head_dim"],
     key: Float[ArrayLike, "*batch keys kv_heads head_dim"],
@@ -32,11 +41,16 @@ def windowed_attention(
     dilation: int | Sequence[int] = 1,
     is_causal: bool = False,
     segment_ids: Int[ArrayLike, "*batch keys"] | None = None,
+    key_range: KeyRange | None = None,
+    mask: Bool[ArrayLike, "*#batch #heads #queries #keys"] | None = None,
     global_mask: Bool[ArrayLike, "*batch keys"] | None = None,
     global_qkv: tuple[ArrayLike, ArrayLike, ArrayLike] | None = None,
     query_offset: Int[ArrayLike, "*#batch"] | None = None,
     token_mask: Bool[ArrayLike, "*batch keys"] | None = None,
     relative_bias: Float[ArrayLike, "heads span"] | None = None,
+    max_distance: int | None = None,
+    bias: Float[ArrayLike, "*#batch #heads #queries #keys"] | None = None,
+    sinks: Float[ArrayLike, " heads"] | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     additional_keys: Float[ArrayLike, "*batch m kv_heads head_dim"] | None = None,
@@ -61,7 +75,7 @@ def windowed_attention(
         0 0 1 1 1       0 1 1 1 0       1 0 1 1 1
         0 0 0 1 1       0 0 1 1 1       1 0 0 1 1
 
-    A score is `scale * q @ k`, then soft-capped, then plus the bias.
+    A score is `scale * q @ k`, then soft-capped, then plus any bias.
 
     Args:
         query: There may be fewer queries than keys, but not more.
@@ -71,6 +85,10 @@ def windowed_attention(
         dilation: The step between keys, for all heads or for each.
         is_causal: Hides every key after the query, global ones included.
         segment_ids: Hides every key with another id, global ones included.
+        key_range: `(start, stop)`, each None or integers that broadcast to `[*batch, queries]`.
+            Query `i` sees only the keys `start[i] <= j < stop[i]`, global ones included.
+        mask: Hides each pair for which it is False, global tokens included. With fewer queries
+            than keys, it needs `query_offset`, as `bias` does.
         global_mask: True for tokens that every query sees, and that see every token.
         global_qkv: The query, key and value that global queries use instead of the first three.
         query_offset: The first query's position among the keys. By default the queries are the
@@ -79,6 +97,10 @@ def windowed_attention(
             outputs and gradients are 0.
         relative_bias: `[heads, left + right + 1]`, indexed by `c + left`. Pairs with a global
             token get none.
+        max_distance: With `m`, `relative_bias` is `[heads, 2 * m + 1]` for any window, and indexed
+            by `clip(c, -m, m) + m`.
+        bias: Added to each pair's score, global tokens included.
+        sinks: One more logit in each query's softmax, with no value. It is not scaled or capped.
         scale: `head_dim ** -0.5` by default.
         softcap: Turns a score `s` into `softcap * tanh(s / softcap)`.
         additional_keys: Seen by every real query, in the same softmax, with no bias.
@@ -101,7 +123,7 @@ def windowed_attention(
         [0.5, 1.0, 2.0, 3.0, 3.5]
     """
     call, rules = check_windowed(Arguments(**locals()))
-    results = _windowed_attention(call)
+    results = run_windowed(call)
     # A traced offset is what a decoding step has.
     return rules.guard(results, is_portable=backend == "xla", joins_graphs=True)
 
@@ -112,11 +134,14 @@ class WindowPattern:
     right: int | None
     dilations: tuple[int, ...]  # by head
     is_causal: bool
+    max_distance: int | None = None
 
     def bias_shape(self) -> tuple[int, int]:
+        if self.max_distance is not None:
+            return len(self.dilations), 2 * self.max_distance + 1
         if self.left is None or self.right is None:
             raise ValueError(
-                "relative_bias needs a window that is bounded on both sides, got "
+                "relative_bias needs max_distance, or a window that is bounded on both sides; got "
                 f"window={(self.left, self.right)}."
             )
         return len(self.dilations), self.left + self.right + 1
@@ -126,7 +151,8 @@ class WindowPattern:
             UNBOUNDED - 1 if reach is None else min(reach, UNBOUNDED - 1)
             for reach in (self.left, self.right)
         )
-        return Axis(before, after, bias_center=before, causal=self.is_causal)
+        center = before if self.max_distance is None else self.max_distance
+        return Axis(before, after, bias_center=center, causal=self.is_causal)
 
     def margin(self) -> Margin:
         """How far any head's window reaches from its query."""
@@ -140,21 +166,32 @@ class Windowed:
     """Checked arguments."""
 
     attention: Attention
-    segment_ids: Array | None
-    global_mask: Array | None
-    global_qkv: tuple[Array, ...] | None
+    sequence: SequenceArguments
     query_offset: Array | None
     pattern: WindowPattern = dataclasses.field(metadata=STATIC)
     ring: Ring = dataclasses.field(metadata=STATIC)
 
 
-def check_pattern(window: Any, dilation: Any, is_causal: Any, heads: int) -> WindowPattern:
-    def reach(name: str, value: object) -> int | None:
-        return None if value is None else checks.integer(name, value, minimum=0)
+def _reach(name: str, value: object) -> int | None:
+    return None if value is None else checks.integer(name, value, minimum=0)
 
-    left, right = checks.one_or_each("window", window, 2, "side", reach)
-    dilations = checks.one_or_each("dilation", dilation, heads, "head", checks.positive)
-    return WindowPattern(left, right, dilations, checks.flag("is_causal", is_causal))
+
+def check_reaches(name: str, window: Any) -> tuple[int | None, ...]:
+    return checks.one_or_each(name, window, 2, "side", _reach)
+
+
+def check_pattern(given: Any, heads: int, has_table: bool) -> WindowPattern:
+    """`given` is the operation's arguments, or a layer, whose attributes have the same names."""
+    left, right = check_reaches("window", given.window)
+    dilations = checks.one_or_each("dilation", given.dilation, heads, "head", checks.positive)
+    is_causal = checks.flag("is_causal", given.is_causal)
+    max_distance = _reach("max_distance", given.max_distance)
+    if max_distance is not None and not has_table:
+        raise ValueError(
+            "max_distance needs relative_bias, or in a layer use_relative_bias. To hide far keys, "
+            "use window."
+        )
+    return WindowPattern(left, right, dilations, is_causal, max_distance)
 
 
 def _check_segment_ids(segment_ids: Any, shape: checks.Shape) -> Array | None:
@@ -207,22 +244,36 @@ def check_windowed(given: Arguments) -> tuple[Windowed, Preconditions]:
     if call.queries != call.keys and call.queries[0] > call.keys[0]:
         raise ValueError(
             f"there must not be more queries than keys, got query {call.query.shape} and key "
-            f"{call.key.shape}. Pass keys from another sequence as additional_keys."
+            f"{call.key.shape}. For cross-attention use dot_product_attention, or pass the "
+            "other sequence as additional_keys."
         )
-    pattern = check_pattern(given.window, given.dilation, given.is_causal, call.heads)
+    pattern = check_pattern(given, call.heads, call.relative_bias is not None)
     if call.relative_bias is not None:
-        axes_text = "[heads, left + right + 1]"
+        span = "left + right" if pattern.max_distance is None else "2 * max_distance"
+        axes_text = f"[heads, {span} + 1]"
         checks.shaped("relative_bias", call.relative_bias, pattern.bias_shape(), axes_text)
     if given.global_qkv is not None and given.global_mask is None:
         raise ValueError("global_qkv needs global_mask, to say which queries use it.")
     tokens, offset = (*call.batch, *call.keys), given.query_offset
     remedy = "Pass `mask != 0` for 0/1 flags, or `mask == 2` for Longformer's 0/1/2."
     rules = Preconditions(len(call.batch))
-    checked = Windowed(
-        call,
+    sequence = SequenceArguments(
         _check_segment_ids(given.segment_ids, tokens),
         checks.mask("global_mask", given.global_mask, tokens, "[*batch, keys]", remedy),
         None if given.global_qkv is None else _check_global_qkv(given.global_qkv, call),
+        check_key_range(given.key_range, call),
+        *check_dense(given.mask, given.bias, call),
+    )
+    has_dense = given.mask is not None or given.bias is not None
+    if has_dense and offset is None and call.queries != call.keys:
+        raise ValueError(
+            f"mask and bias need query_offset where there are fewer queries than keys, got "
+            f"{call.queries[0]} and {call.keys[0]}. Pass 0 to align the queries with the first "
+            "keys, as jax.nn does, or keys - queries to align them with the last."
+        )
+    checked = Windowed(
+        call,
+        sequence,
         None if offset is None else _check_query_offset(offset, call, rules),
         pattern,
         Ring() if given.axis_name is None else _check_ring(given, call),
@@ -236,6 +287,11 @@ def _check_ring(given: Arguments, call: Attention) -> Ring:
             "global_mask cannot be used with axis_name, since a global token needs every device's "
             "keys. Pass tokens that every query should see as additional_keys."
         )
+    if given.mask is not None or given.bias is not None:
+        raise ValueError(
+            "mask and bias cannot be used with axis_name, since their columns would span the "
+            "devices. Use key_range, segment_ids or relative_bias."
+        )
     if given.query_offset is not None or call.queries != call.keys:
         raise ValueError(
             "with axis_name, query and key must be the same slice of the sequence, with no "
@@ -245,19 +301,18 @@ def _check_ring(given: Arguments, call: Attention) -> Ring:
 
 
 @jax.jit
-def _windowed_attention(call: Windowed) -> Array | tuple[Array, Array]:
+def run_windowed(call: Windowed) -> Array | tuple[Array, Array]:
     attention, pattern, ring = call.attention, call.pattern, call.ring
     (queries,), (keys,) = attention.queries, attention.keys
     margin = Margin() if ring.size == 1 else pattern.margin().within(ring, keys)
     origin = ring.origin(keys)
     offset = keys - queries if call.query_offset is None else call.query_offset
+    ids = margin.attach(call.sequence.segment_ids, len(attention.batch), ring)
     return run_local_attention(
         OPERATION,
         margin.attach_to_keys(attention, 0, ring),
         [pattern.rule()],
         [Frame(origin + offset, origin - margin.before, ring.size * keys)],
         [[dilation] for dilation in pattern.dilations],
-        segment_ids=margin.attach(call.segment_ids, len(attention.batch), ring),
-        global_mask=call.global_mask,
-        global_qkv=call.global_qkv,
+        call.sequence._replace(segment_ids=ids),
     )

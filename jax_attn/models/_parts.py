@@ -15,7 +15,7 @@ from jax import Array
 from jax_attn._core import checks
 from jax_attn._core.dtypes import sum_dtype
 from jax_attn._dispatch.calls import BackendName
-from jax_attn._layers.attention import DEFAULT_KERNEL_INIT
+from jax_attn._layers.initializers import DEFAULT_KERNEL_INIT
 from jax_attn._layers.inputs import check_rngs
 
 

@@ -11,6 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_attn._core import checks, extras
+from jax_attn._core.checks import Shape
+from jax_attn._ops.dot_product import dot_product_attention
 from jax_attn._ops.neighborhood import neighborhood_attention
 from jax_attn._ops.windowed import windowed_attention
 from jax_attn.plot._weights import check_queries, weights_of
@@ -41,14 +43,28 @@ def _outline(ax: "Axes", left: float, top: float, width: float = 1, height: floa
     ax.add_patch(Rectangle((left, top), width, height, fill=False, color=_QUERY, lw=2, zorder=3))
 
 
-def _seen(attention: Callable[..., Any], grid: tuple[int, ...], queries: np.ndarray) -> np.ndarray:
+def _seen(
+    attention: Callable[..., Any], rows: Shape, grid: Shape, queries: np.ndarray
+) -> np.ndarray:
     """`[len(queries), *grid]`"""
 
     def weights() -> jax.Array:
-        x = jnp.zeros((*grid, 1, 1))
-        return weights_of(lambda values: attention(x, x, values), x, 1, queries)
+        query, key = jnp.zeros((*rows, 1, 1)), jnp.zeros((*grid, 1, 1))
+        attend = functools.partial(attention, query, key)
+        return weights_of(
+            lambda values: attend(values.astype(key.dtype)), (), [grid], 1, 1, queries
+        )[0]
 
     return np.asarray(jax.jit(weights)())[:, 0] > 0
+
+
+def _grid(name: str, shape: Any) -> Shape:
+    grid = tuple(
+        checks.positive(name, n) for n in (shape if checks.is_sequence(shape) else [shape])
+    )
+    if len(grid) not in (1, 2):
+        raise ValueError(f"{name} must be a length, or a height and a width; got {shape}.")
+    return grid
 
 
 def _stretches(length: int) -> np.ndarray:
@@ -67,6 +83,7 @@ def pattern(
     attention: Callable[..., Any],
     shape: int | Sequence[int],
     *,
+    query_shape: int | Sequence[int] | None = None,
     queries: Any = None,
     ax: "Axes | None" = None,
     **options: Any,
@@ -77,28 +94,29 @@ def pattern(
     gets the keys that any of the queries sees.
 
     Args:
-        attention: `windowed_attention` or `neighborhood_attention`.
+        attention: `windowed_attention`, `neighborhood_attention` or `dot_product_attention`.
         shape: A length, or an image's height and width.
+        query_shape: That of the queries, if it is not the keys'.
         queries: Positions. By default all of a sequence, or an image's centre.
-        **options: The operation's own, with no batch axis, such as `window` or `global_mask`.
+        **options: The operation's own, with no batch axis, such as `window` or `key_range`.
     """
     operation = getattr(attention, "func", attention)  # of a partial
-    if operation not in (windowed_attention, neighborhood_attention):
+    if operation not in (windowed_attention, neighborhood_attention, dot_product_attention):
         raise TypeError(
-            "attention must be windowed_attention or neighborhood_attention, got "
-            f"{attention!r:.60}. For a layer, use attention_weights."
+            "attention must be windowed_attention, neighborhood_attention or "
+            f"dot_product_attention, got {attention!r:.60}. For a layer, use attention_weights."
         )
-    sides: Any = shape if checks.is_sequence(shape) else [shape]
-    grid = tuple(checks.positive("shape", side) for side in sides)
-    if len(grid) not in (1, 2):
-        raise ValueError(f"shape must be a length, or a height and a width; got {shape}.")
+    grid = _grid("shape", shape)
+    rows = grid if query_shape is None else _grid("query_shape", query_shape)
+    if len(rows) != len(grid):
+        raise ValueError(f"query_shape must have as many axes as shape, got {rows} and {grid}.")
     is_whole_sequence = queries is None and len(grid) == 1
     if is_whole_sequence:
-        queries = _thinned(grid[0], options.get("global_mask"))
+        queries = _thinned(rows[0], options.get("global_mask") if rows == grid else None)
     elif queries is None:
-        queries = [[side // 2 for side in grid]]
-    places = check_queries(queries, grid)
-    seen = _seen(functools.partial(attention, **options), grid, places)
+        queries = [[side // 2 for side in rows]]
+    places = check_queries(queries, rows)
+    seen = _seen(functools.partial(attention, **options), rows, grid, places)
     # Resampling would lose a lone column.
     cells = np.maximum.reduceat(seen, _stretches(grid[0]), 1) if len(grid) == 1 else seen.max(0)
 
@@ -106,7 +124,7 @@ def pattern(
     from matplotlib import colors, ticker
 
     palette = colors.ListedColormap([_HIDDEN, _SEEN])
-    height = grid[0] if is_whole_sequence else len(cells)
+    height = rows[0] if is_whole_sequence else len(cells)
     extent = (-0.5, grid[-1] - 0.5, height - 0.5, -0.5)
     ax.imshow(cells, cmap=palette, vmin=0, vmax=1, extent=extent, interpolation="nearest")
     if max(cells.shape) <= _MOST_RULED:
@@ -121,8 +139,9 @@ def pattern(
             ax.yaxis.set_major_formatter(lambda row, _: labels.get(row, ""))
         ax.set(xlabel="key", ylabel="query", aspect="auto", box_aspect=1)
     else:
+        down, across = np.divide(grid, rows)
         for row, column in places:
-            _outline(ax, column - 0.5, row - 0.5)
+            _outline(ax, column * across - 0.5, row * down - 0.5, across, down)
     return ax
 
 

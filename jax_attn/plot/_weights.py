@@ -4,22 +4,21 @@ An output is linear in the values, and its gradient with respect to them is its 
 each chosen query gets one element of made-up values, and one backward pass gives them all.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
 from jax_attn._core import checks
 from jax_attn._core.checks import Shape
+from jax_attn._layers.attention import Parameters
 from jax_attn._layers.masked import data_of
-from jax_attn._layers.neighborhood import NeighborhoodAttention
-from jax_attn._layers.windowed import WindowedAttention
-
-Layer = WindowedAttention | NeighborhoodAttention
+from jax_attn._layers.neighborhood import NeighborhoodMixin
+from jax_attn.plot._calls import LayerCall, at_layer
 
 
 def check_queries(queries: Any, grid: Shape) -> np.ndarray:
@@ -37,96 +36,99 @@ def check_queries(queries: Any, grid: Shape) -> np.ndarray:
 
 
 def weights_of(
-    attend: Callable[[Array], Array], like: Array, heads: int, queries: np.ndarray
-) -> Array:
-    """`attend` maps values, shaped `like` but for the last axis, to the output of `heads`."""
-    *tokens, kv_heads, _ = like.shape
-    (count, axes), group = queries.shape, heads // kv_heads
-    out, pull_back = jax.vjp(attend, jnp.zeros((*tokens, kv_heads, group * count), like.dtype))
+    attend: Callable[..., Array],
+    batch: Shape,
+    key_sets: Sequence[Shape],
+    heads: int,
+    kv_heads: int,
+    queries: np.ndarray,
+) -> list[Array]:
+    """`[*batch, queries, heads, *keys]` for each set. `attend` maps their values to the output."""
+    count, group = len(queries), heads // kv_heads
+    values = [jnp.zeros((*batch, *keys, kv_heads, group * count), jnp.float32) for keys in key_sets]
+    out, pull_back = jax.vjp(attend, *values)
     head, query = np.ogrid[:heads, :count]
     chosen = (..., *queries.T[:, None], head, head % group * count + query)
-    (weights,) = pull_back(jnp.zeros_like(out).at[chosen].set(1))
-    weights = weights.reshape(*tokens, heads, count).astype(jnp.float32)
-    return jnp.moveaxis(weights, (-1, -2), (-2 - axes, -1 - axes))
-
-
-class _Reached(Exception):
-    """Carries a layer's arguments out of the model, whose rest then need not run."""
-
-
-def _call_of(model: nnx.Module, layer: Layer, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
-    """A copy of `layer` with dropout off, and the arguments with which `model` first calls it."""
-    if not any(module is layer for _, module in nnx.iter_modules(model)):
-        raise ValueError("layer must be one of model's own modules.")
-    model, layer = nnx.clone((model, layer))
-    model.eval()
-    kind = type(layer)
-
-    def stop(self: Layer, x: Any, **options: Any) -> None:
-        raise _Reached(x, options)
-
-    layer.__class__ = type(kind.__name__, (kind,), {"__call__": stop})
-    try:
-        model(*args, **kwargs)
-    except _Reached as reached:
-        layer.__class__ = kind
-        return layer, reached.args[0], reached.args[1]
-    raise ValueError("model does not call layer.")
+    return [
+        jnp.moveaxis(x.reshape(*x.shape[:-2], heads, count), (-1, -2), (len(batch), len(batch) + 1))
+        for x in pull_back(jnp.zeros_like(out).at[chosen].set(1))
+    ]
 
 
 def attention_weights(
-    model: nnx.Module, *args: Any, queries: Any, layer: Layer | None = None, **kwargs: Any
-) -> Array:
+    model: Any,
+    *args: Any,
+    queries: Any,
+    layer: Any = None,
+    return_context: bool = False,
+    **kwargs: Any,
+) -> Any:
     """Where some queries look within `model(*args, **kwargs)`, in memory linear in the tokens.
 
-    Dropout is off, and the model is left as it is. It must call the layer outside any `jit` or
-    `scan` of its own.
+    The layer's dropout is off, as is the rest of an NNX model's, and the model is left as it is. It
+    must call the layer outside any `jit` or `scan` of its own.
 
     Args:
-        model: A `WindowedAttention` or `NeighborhoodAttention`, or a module that holds some.
+        model: A `WindowedAttention` or `NeighborhoodAttention`, or a module that holds some. In
+            Linen it is bound, or the first of `args` are its variables.
         queries: Positions among the layer's tokens: integers in a sequence, or tuples on a grid.
-        layer: Which of the model's layers, unless the model is one itself.
+        layer: Which of the model's layers, unless the model is one itself. In Linen, its path, such
+            as `"block/attention"`.
+        return_context: Also return the weights on the layer's `context`.
 
     Returns:
-        `[*batch, len(queries), heads, *tokens]`. Each sums to 1, less what goes to `context`, or to
-        the zeros with which NAT pads a small map.
+        `[*batch, len(queries), heads, *tokens]`, or that and `[*batch, len(queries), heads, m]`.
+        Together they sum to 1, less what goes to a sink, or to the zeros with which NAT pads a
+        small map.
     """
-    chosen = model if layer is None else layer
-    if not isinstance(chosen, Layer):
-        raise TypeError(
-            "layer must be a WindowedAttention or a NeighborhoodAttention within the model, got "
-            f"{type(chosen).__name__}."
-        )
-    probe, x, options = _call_of(model, chosen, *args, **kwargs)
-    options |= {"deterministic": True}
-    if options.get("decode", getattr(probe, "decode", False)):
+    use = functools.partial(_weights, queries, checks.flag("return_context", return_context))
+    return at_layer(use, model, layer, *args, **kwargs)
+
+
+def _weights(queries: Any, return_context: bool, call: LayerCall) -> Any:
+    layer, options = call.layer, call.options
+    if options.get("decode", getattr(layer, "decode", False)):
         raise ValueError("attention_weights needs the whole sequence, and so decode=False.")
+    axes, tokens = 1, jnp.asarray(data_of(call.x))
+    if isinstance(layer, NeighborhoodMixin):
+        axes, tokens = len(layer.kernel_size), jnp.moveaxis(tokens, layer._feature_axis(), -1)
+    batch, grid = tokens.shape[: -1 - axes], tokens.shape[-1 - axes : -1]
+    key_sets = [grid]
+    if return_context:
+        if options.get("context") is None:
+            raise ValueError("return_context needs a layer that is called with a context.")
+        key_sets.append(np.shape(data_of(options["context"]))[-2:-1])
+    heads, places = layer.num_heads, check_queries(queries, grid)
+    attend = functools.partial(_before_projection, call)
+    weights = weights_of(attend, batch, key_sets, heads, layer.num_kv_heads or heads, places)
+    return tuple(weights) if return_context else weights[0]
 
-    axes, tokens = 1, jnp.asarray(data_of(x))
-    if isinstance(probe, NeighborhoodAttention):
-        axes, tokens = len(probe.kernel_size), jnp.moveaxis(tokens, probe._feature_axis(), -1)
-    like = jax.eval_shape(probe.value.__call__, tokens)
-    places = check_queries(queries, tokens.shape[-1 - axes : -1])
-    return weights_of(
-        lambda values: _before_projection(probe, x, options, values), like, probe.num_heads, places
-    )
 
+def _before_projection(call: LayerCall, values: Array, of_context: Array | None = None) -> Array:
+    """The heads' outputs, with these values in place of the tokens' and the context's own."""
+    outputs, is_done = [], set()
 
-def _before_projection(layer: Layer, x: Any, options: dict[str, Any], values: Array) -> Array:
-    """The heads' outputs, with `values` in place of the tokens' own."""
-    outputs, unused = [], [values]
-
-    def value(x: Array) -> Array:
+    def stand_in(name: str, projection: Callable[[Array], Array], x: Array) -> Array:
+        like = projection(x)
+        zeros = jnp.zeros((*like.shape[:-1], values.shape[-1]), like.dtype)
         # The tokens come first, which NAT's layers may have padded, and then any context.
-        zeros = jnp.zeros((*x.shape[:-1], *values.shape[-2:]), values.dtype)
-        return zeros.at[*map(slice, values.shape)].set(unused.pop()) if unused else zeros
+        if name != "context_value" and name not in is_done:
+            is_done.add(name)
+            return zeros.at[*map(slice, values.shape)].set(values.astype(like.dtype))
+        return zeros if of_context is None else of_context.reshape(zeros.shape).astype(like.dtype)
 
     def out(heads: Array) -> Array:
         outputs.append(heads)
         return heads[..., 0]
 
-    layer = nnx.clone(layer)
-    for name, stand_in in {"value": value, "global_value": lambda _: values, "out": out}.items():
-        setattr(layer, name, stand_in)
-    layer(x, **options)
+    def forward(parameters: Parameters, *args: Any, **options: Any) -> Any:
+        projections = {
+            name: functools.partial(stand_in, name, each) if name.endswith("value") else each
+            for name, each in parameters.projections.items()
+        }
+        parameters = parameters._replace(projections=projections | {"out": out})
+        return type(call.layer)._forward(call.layer, parameters, *args, **options)
+
+    object.__setattr__(call.layer, "_forward", forward)
+    call.run(call.x, **call.options | {"deterministic": True})
     return outputs[0]

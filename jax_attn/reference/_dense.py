@@ -53,15 +53,16 @@ class Example(NamedTuple):
 
 def attend_example(
     example: Example,
-    scoring: Scoring,
+    call: Attention,
     visible: Bool[Array, "#heads queries keys"],
     bias: Float[Array, "#heads queries keys"] | float,
     real_queries: Bool[Array, " queries"],
     query_at: Int[Array, "3 queries"],
     key_at: Int[Array, "3 keys"],
+    finer_index: Int[Array, " queries"] | None = None,
 ) -> tuple[Array, Array]:
-    """Adds the masks, the additional keys and dropout to an operation's own pattern."""
-    q, k, v = example.qkv
+    """Adds the masks, the additional keys, sinks and dropout to an operation's own pattern."""
+    (q, k, v), scoring = example.qkv, call.scoring
     heads, extra = q.shape[1], len(example.additional_keys)
     dtype = sum_dtype(q.dtype)
 
@@ -79,7 +80,10 @@ def attend_example(
     if example.dropout_seeds is not None:
         plane = jnp.full(extra, dropout.ADDITIONAL_PLANE)
         key_at = jnp.hstack([key_at, jnp.stack([plane, jnp.zeros_like(plane), jnp.arange(extra)])])
-        rows = dropout.token_codes(example.dropout_seeds[:, 0], list(query_at)).T
+        seeds = example.dropout_seeds
+        if finer_index is not None:
+            seeds = dropout.finer_seeds(seeds, finer_index[:, None])
+        rows = dropout.token_codes(seeds[..., 0], list(query_at)).T
         columns = dropout.token_codes(example.dropout_seeds[:, 1], list(key_at)).T
         kept = dropout.is_kept(rows[:, :, None], columns[:, None, :], scoring.dropout_rate)
         factors = kept.astype(dtype) / (1 - scoring.dropout_rate)
@@ -94,6 +98,14 @@ def attend_example(
     is_spoiled = (visible & ~(good_q[:, :, None] & (good_k & good_v)[:, None])).any(-1)
     vectors = [jnp.where(jnp.isfinite(x), x, 0) for x in vectors]
     pairs = Pairs(visible, with_additional(jnp.asarray(bias, dtype), 0), factors)
+    if call.sinks is not None:
+        # A key of zeros scores 0 at any scale and cap, so its logit is its bias.
+        vectors[1:] = (jnp.pad(x, [(0, 0), (0, 1), (0, 0)]) for x in vectors[1:])
+        column = (real_queries[:, None], call.sinks.astype(dtype)[:, None, None], 1.0)
+        pairs = Pairs._make(
+            jnp.concatenate([x, jnp.broadcast_to(last, (heads, len(q), 1))], -1)
+            for x, last in zip(pairs, column, strict=True)
+        )
     out, lse = attend(vectors[0], vectors[1], vectors[2], pairs, scoring)
     out, lse = jnp.where(is_spoiled[..., None], jnp.nan, out), jnp.where(is_spoiled, jnp.nan, lse)
     return jnp.where(real_queries[:, None, None], out.swapaxes(0, 1), 0), lse.T
@@ -124,7 +136,7 @@ def for_each_example(
         extra_keys,
         extra_values,
         or_all(call.additional.mask, extra_keys.shape[-3]),
-        call.dropout_seeds(),
+        call.dropout_seeds,
     )
     for _ in batch:
         function = jax.vmap(function)

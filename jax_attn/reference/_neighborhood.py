@@ -2,10 +2,12 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jax_attn._core.dtypes import sum_dtype
-from jax_attn._ops import neighborhood
+from jax_attn._ops import finer, neighborhood
+from jax_attn._ops.misuse import not_for_flax
 from jax_attn.reference._arguments import dense_arguments
 from jax_attn.reference._dense import Example, attend_example, for_each_example
 
@@ -23,6 +25,7 @@ def _sees(i: Array, j: Array, n: Array, k: int, s: int, d: int, causal: bool) ->
     return (j % d == r) & (lo <= j // d) & (j // d < hi)
 
 
+@not_for_flax
 def neighborhood_attention(
     query: Any, key: Any, value: Any, kernel_size: Any, **options: Any
 ) -> Any:
@@ -34,11 +37,16 @@ def neighborhood_attention(
     attention, pattern = call.attention, call.pattern
     grid = attention.keys
     at = jnp.indices((1,) * (3 - len(grid)) + grid).reshape(3, math.prod(grid))
+    # Each query's key, and which of that key's queries it is.
+    ratios = finer.ratios(attention)
+    cell, within = np.divmod(np.indices(attention.queries).reshape(len(grid), -1).T, ratios)
+    own = np.ravel_multi_index(cell.T, np.maximum(grid, 1))
+    finer_index = jnp.asarray(np.ravel_multi_index(within.T, ratios)) if max(ratios) > 1 else None
 
     def one_example(example: Example, sizes: Array) -> tuple[Array, Array]:
         real, visible, entry = example.token_mask, jnp.array(True), []
         for axis, j in enumerate(at[-len(grid) :]):
-            i = j[:, None]
+            i = j[own, None]
             # Any value past the axis's length acts like any other.
             k, s, d = (
                 min(values[axis], grid[axis] + 1)
@@ -60,7 +68,9 @@ def neighborhood_attention(
             table = attention.relative_bias.astype(sum_dtype(attention.query.dtype))
             bias = jnp.where(visible, table[:, *entry], 0)
         example = example._replace(token_mask=real)
-        return attend_example(example, attention.scoring, visible, bias, real, at, at)
+        return attend_example(
+            example, attention, visible, bias, real[own], at[:, own], at, finer_index
+        )
 
     sizes = jnp.asarray(grid) if call.sizes is None else call.sizes
     return for_each_example(

@@ -1,15 +1,19 @@
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jax_attn._core.dtypes import sum_dtype
 from jax_attn._ops import windowed
+from jax_attn._ops.attention import SequenceArguments
+from jax_attn._ops.misuse import not_for_flax
 from jax_attn.reference._arguments import dense_arguments
 from jax_attn.reference._dense import Example, attend_example, for_each_example
 
 
+@not_for_flax
 def windowed_attention(query: Any, key: Any, value: Any, window: Any, **options: Any) -> Any:
     """`jax_attn.windowed_attention` with a dense mask."""
     given = dense_arguments(windowed.windowed_attention, query, key, value, window, **options)
@@ -21,12 +25,9 @@ def windowed_attention(query: Any, key: Any, value: Any, window: Any, **options:
     dilation = np.array([min(d, keys + 1) for d in pattern.dilations])[:, None, None]
 
     def one_example(
-        example: Example,
-        offset: Array,
-        segment_ids: Array | None,
-        global_mask: Array | None,
-        global_qkv: tuple[Array, ...] | None,
+        example: Example, offset: Array, sequence: SequenceArguments
     ) -> tuple[Array, Array]:
+        segment_ids, global_mask, global_qkv, key_range, mask, dense_bias = sequence
         i, j = offset + jnp.arange(queries), jnp.arange(keys)
         own = j == i[:, None]
         real = (own & example.token_mask).any(-1)
@@ -38,18 +39,25 @@ def windowed_attention(query: Any, key: Any, value: Any, window: Any, **options:
             allowed &= j <= i[:, None]
         if segment_ids is not None:
             allowed &= segment_ids == jnp.where(own, segment_ids, 0).sum(-1, keepdims=True)
+        if key_range is not None:
+            allowed &= (key_range[:, :1] <= j) & (j < key_range[:, 1:])
+        if mask is not None:
+            allowed &= mask
 
         is_global = jnp.zeros(keys, bool) if global_mask is None else global_mask
+        wide = sum_dtype(attention.query.dtype)
         bias: Any = 0.0
         if attention.relative_bias is not None:
-            assert pattern.left is not None
+            m = pattern.max_distance
+            entry = steps + pattern.left if m is None else steps.clip(-m, m) + m
             heads = jnp.arange(attention.heads)[:, None, None]
-            entries = attention.relative_bias.astype(sum_dtype(attention.query.dtype))
-            bias = jnp.where(in_window & ~is_global, entries[heads, steps + pattern.left], 0)
+            entries = attention.relative_bias.astype(wide)
+            bias = jnp.where(in_window & ~is_global, entries[heads, entry], 0)
 
         def attend(example: Example, visible: Array, bias: Any, rows: Array) -> tuple[Array, Array]:
             at = [jnp.stack([0 * x, 0 * x, x]) for x in (i, j)]
-            return attend_example(example, attention.scoring, visible, bias, rows, *at)
+            bias += 0.0 if dense_bias is None else dense_bias.astype(wide)
+            return attend_example(example, attention, visible, bias, rows, *at)
 
         row_is_global = (own & is_global).any(-1)
         out, lse = attend(example, allowed & (in_window | is_global), bias, real & ~row_is_global)
@@ -60,12 +68,9 @@ def windowed_attention(query: Any, key: Any, value: Any, window: Any, **options:
         return out + global_out, jnp.where(row_is_global[:, None], global_lse, lse)
 
     offset = keys - queries if call.query_offset is None else call.query_offset
-    results = for_each_example(
-        one_example,
-        attention,
-        jnp.broadcast_to(offset, attention.batch),
-        call.segment_ids,
-        call.global_mask,
-        call.global_qkv,
+    batch = attention.batch
+    sequence = jax.tree.map(
+        lambda x: jnp.broadcast_to(x, batch + x.shape[len(batch) :]), call.sequence
     )
+    results = for_each_example(one_example, attention, jnp.broadcast_to(offset, batch), sequence)
     return rules.guard(results, is_portable=True)

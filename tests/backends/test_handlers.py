@@ -34,12 +34,14 @@ FRAMES = np.tile(np.array([[0, 0, 1, 0], [0, 0, 1, 0], [0, 0, 7, 0]], np.int32),
 OPERANDS = {
     **dict.fromkeys(["query", "key", "value"], X),
     **dict.fromkeys(["global_query", "global_key", "global_value"], ABSENT),
-    **dict.fromkeys(["additional_keys", "additional_values", "bias"], ABSENT),
+    **dict.fromkeys(
+        ["additional_keys", "additional_values", "bias", "sinks", "dense_bias"], ABSENT
+    ),
     "frames": FRAMES,
     **dict.fromkeys(["token_mask", "segment_ids", "global_mask", "additional_mask"], ABSENT),
     "dropout_seeds": ABSENT,
     "dilations": ones(2, 3, 3, dtype=np.int32),
-    "segment_bounds": ABSENT,
+    **dict.fromkeys(["segment_bounds", "dense_mask", "key_ranges", "query_bounds"], ABSENT),
 }
 RESULTS = (X, X[..., :2], ABSENT)
 VERSION = jax_attn.__version__
@@ -75,7 +77,7 @@ def test_descriptors_are_typed():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"dilations": None}, "expected 17 operands and 3 results, got 16 and 3"),
+        ({"dilations": None}, "expected 22 operands and 3 results, got 21 and 3"),
         ({"query": ones(7, 3, 5)}, "at least 5 axes"),
         ({"query": X.astype(np.int32)}, "be float32, bfloat16 or float16, got int32"),
         ({"key": X[:1]}, r"key must be float32\[2, 1, 1, 7, 3, 5\], got float32\[1, 1,"),
@@ -93,6 +95,8 @@ def test_descriptors_are_typed():
             {"segment_bounds": ones(2, 1, 1, 7, 2, dtype=np.int32)},
             "segment_bounds must hold their keys",
         ),
+        ({"dense_bias": ones(2, 3, 1, 1, 7, 1, 1, 6)}, r"dense_bias must be .*7, 1, 1, 7\]"),
+        ({"dense_mask": ones(3, 1, 1, 1, 7, 1, 1, 7, dtype=bool)}, r"must be bool\[2, 1,"),
         ({"results": (X[:1], *RESULTS[1:])}, "out must be"),
         ({"axis": {"before": -1}}, "must not be negative"),
         ({"axis": {"stride": 0, "shifts": True}}, "stride must be"),
@@ -110,7 +114,7 @@ def test_local_attention_refuses(changes, message):
         local_forward(**changes)
 
 
-def test_no_frame_dilation_or_segment_bound_leaves_the_buffers():
+def test_no_frame_dilation_bound_or_range_leaves_the_buffers():
     rng = np.random.default_rng(0)
     extremes = np.array([-(2**31), -9, -1, 0, 1, 2, 5, 7, 2**31 - 9, 2**31 - 1], np.int32)
     seen = set()
@@ -126,6 +130,8 @@ def test_no_frame_dilation_or_segment_bound_leaves_the_buffers():
             if attempt % 3
             else ABSENT,
             bias=np.zeros((2, 3, 1, 1, 3), np.float32),
+            dense_bias=np.zeros((1, 3, 1, 1, 7, 1, 1, 7), np.float32),
+            key_ranges=rng.choice(extremes, (2, 1, 1, 7, 2)) if attempt % 5 else ABSENT,
         )
         seen |= set(np.round(out, 5).ravel().tolist())
     assert seen == {0, 1}  # padding, or a mean of ones
@@ -187,6 +193,8 @@ def faulty_descriptors(attributes):
             global_qkv=True,
             additional=3,
             dropout_rate=0.1,
+            sinks=True,
+            key_range=(1, 5),
         ),
         cases.self_referential(7, 5, state=True, token_mask=0.5, reset=0.5),
     ],

@@ -12,6 +12,9 @@ CALLS = {
     "global tokens": lambda x, mask, **kw: jax_attn.windowed_attention(
         x, x, x, 8, global_mask=mask, **kw
     ),
+    "ranges": lambda x, mask, **kw: jax_attn.windowed_attention(
+        x, x, x, None, key_range=(mask.cumsum(), None), **kw
+    ),
     "image": lambda x, mask, **kw: jax_attn.neighborhood_attention(
         *[x.reshape(-1, 128, 2, 32)] * 3, (7, 7), **kw
     ),

@@ -22,7 +22,7 @@ CASES = {
     ),
     "self_referential": cases.self_referential(7, 5, batch=(3,), state=True, reset=0.3),
 }
-SHARED = ("relative_bias", "weights")  # by all examples
+SHARED = ("relative_bias", "weights", "bias", "sinks")  # by all examples
 
 each_operation = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -81,6 +81,24 @@ def example_by_example(case, backend):
 
 @each_operation
 def test_vmap_over_examples(case, backend_name):
+    results = example_by_example(case, backend_name)(*case.arguments)
+    accuracy.assert_follows_rule(case, jax.device_get(results))
+
+
+PAIRS = cases.windowed(
+    19,
+    5,
+    batch=(3,),
+    sinks=True,
+    mask=(3, 1, 19, 19),
+    dense_bias=(2, 19, 19),
+    key_range=[[[2], [0], [9]], None],
+)
+FINER = cases.neighborhood((3, 4), (2, 3), finer=(2, 1), batch=(3,), sinks=True)
+
+
+@pytest.mark.parametrize("case", [PAIRS, FINER], ids=["pairs", "finer"])
+def test_vmap_over_examples_that_share_a_bias_and_sinks(case, backend_name):
     results = example_by_example(case, backend_name)(*case.arguments)
     accuracy.assert_follows_rule(case, jax.device_get(results))
 

@@ -37,7 +37,7 @@ def train(x=X, axis=None, words=4096, **changes):
         results = (workspace, x, ones(*lse.shape, 2), x)
         forward = jax.ffi.ffi_call("jax_attn_cuda_local_forward", results)
         _, *saved = forward(*operands, **descriptors)
-        backward = jax.ffi.ffi_call("jax_attn_cuda_local_backward", (workspace, *operands[:9]))
+        backward = jax.ffi.ffi_call("jax_attn_cuda_local_backward", (workspace, *operands[:11]))
         gradients = backward(*operands, *saved, x, lse, **descriptors)
         return np.asarray(saved[0]), np.asarray(gradients[3])
 
@@ -48,7 +48,7 @@ def train(x=X, axis=None, words=4096, **changes):
         ({"x": X[..., :5]}, "multiple of 8"),
         ({"x": np.tile(X, 33)}, "up to 256"),
         ({"words": 3}, "workspace is too small"),
-        ({"bias": ones(2, 3, 1, 1, 2)}, "must cover the window"),
+        ({"bias": ones(2, 3, 1, 2, 2)}, "must cover the window"),
         ({"global_query": X, "global_key": X, "global_value": X}, "needs global_mask"),
         ({"key": X[:1]}, r"key must be float16\[2, 1, 1, 7, 3, 8\]"),
     ],
@@ -97,12 +97,17 @@ def test_no_frame_or_dilation_leaves_the_buffers():
     assert seen == {0, 1}  # padding, or a mean of ones
 
 
-def test_no_segment_bound_leaves_the_buffers():
+def test_no_bound_or_range_leaves_the_buffers():
     rng = np.random.default_rng(0)
     extremes = np.array([-(2**31), -1, 0, 3, 7, 2**31 - 1], np.int32)
     for _ in range(12):
         out, _ = train(
             segment_ids=ones(2, 1, 1, 7, dtype=np.int32),
-            segment_bounds=rng.choice(extremes, (2, 1, 1, 7, 2)),
+            dense_bias=ones(1, 3, 1, 1, 7, 1, 1, 7),
+            global_mask=rng.random((2, 1, 1, 7)) < 0.2,
+            **{
+                name: rng.choice(extremes, (2, 1, 1, 7, 2))
+                for name in ("segment_bounds", "key_ranges", "query_bounds")
+            },
         )
         assert set(np.round(out, 2).ravel().tolist()) <= {0, 1}

@@ -39,6 +39,18 @@ CASES = {
     ),
     "window longer than a slice": (cases.windowed(20, 12, is_causal=True, bias=True), [5, 5, 2]),
     "no bound": (cases.windowed(12, (None, 1), dtype="bfloat16"), [3, 3, 3, 1]),
+    "ranges, sinks and a clipped table": (
+        cases.windowed(
+            20,
+            (7, 2),
+            key_range=np.random.default_rng(0).integers([[[0]], [[9]]], 20, (2, 2, 20)),
+            sinks=True,
+            bias=True,
+            max_distance=3,
+        ),
+        [5, 2, 2],
+    ),
+    "finer": (cases.neighborhood((12, 3), (3, 3), finer=(2, 2), dropout_rate=0.3), [1, 1]),
     "image": (cases.neighborhood((28, 5), (5, 3), bias=True), [2, 2]),
     "edges shift windows across slices": (
         cases.neighborhood((12,), (4,), dilation=2, bias=True),
@@ -113,7 +125,9 @@ def test_slices_equal_one_device(name, backend_name):
     assert {c.kind for c in traffic} <= {"collective-permute", "all-reduce"}
 
 
-@pytest.mark.parametrize("name", ["windowed", "sizes and stride", "periodic"])
+@pytest.mark.parametrize(
+    "name", ["windowed", "ranges, sinks and a clipped table", "sizes and stride", "periodic"]
+)
 def test_on_cuda(name):
     case, _ = CASES[name]
     specs = argument_specs(case, tokens="tokens")
@@ -184,6 +198,8 @@ X = np.zeros((8, 1, 4), np.float32)
     ("arguments", "message"),
     [
         ({"global_mask": np.zeros(8, bool)}, "global_mask cannot be used with axis_name"),
+        ({"mask": np.ones(8, bool)}, "mask and bias cannot be used with axis_name"),
+        ({"bias": np.ones(8)}, "mask and bias cannot be used with axis_name"),
         ({"query_offset": 0}, "with axis_name.*no query_offset"),
         ({"query": X[:3]}, r"same slice.*query \(3, 1, 4\)"),
         ({"axis_name": "other"}, "axis_name='other' is not an axis of an enclosing"),

@@ -74,6 +74,29 @@ def test_batch_and_heads(case, kind, backend_name):
     assert out.sharding.is_equivalent_to(NamedSharding(mesh, specs[2][0]), out.ndim)
 
 
+STARTS = np.random.default_rng(0).integers(0, 9, (8, 20))
+PAIRS = cases.windowed(
+    20,
+    None,
+    batch=(8,),
+    heads=4,
+    sinks=True,
+    key_range=(STARTS, STARTS + 9),
+    mask=(8, 1, 20, 20),
+    dense_bias=(1, 4, 20, 20),
+)
+FINER = cases.neighborhood((3, 4), (2, 3), finer=(2, 2), batch=(4,), heads=2, sinks=True, bias=True)
+
+
+@each_kind
+@pytest.mark.parametrize("backend", ["cpu", "xla", "cuda"])
+@pytest.mark.parametrize("case", [PAIRS, FINER], ids=["pairs", "finer"])
+def test_what_broadcasts_stays_where_it_is(case, kind, backend):
+    mesh, specs = make_mesh(kind, data=2, model=2), argument_specs(case, **BOTH)
+    traffic, _ = compile_and_check(case, backend, mesh, specs)
+    assert {collective.kind for collective in traffic} == {"all-reduce"}
+
+
 def test_shares_of_a_repeated_key_head_are_summed_before_they_are_rounded():
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal((9, heads, 5)).astype(np.float16) for heads in (4, 1, 1, 4)]

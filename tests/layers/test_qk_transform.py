@@ -116,8 +116,7 @@ def test_float32_results_do_not_widen_a_16_bit_layer():
         (lambda q, k, _: q, None, r"qk_transform must return \(query, key\)"),
         (lambda q, k, _: (q, k[:1]), None, r"the key from qk_transform must have shape"),
         (None, INDICES, "positions is read by qk_transform alone"),
-        (rotary, INDICES[0], r"positions must have shape.*\(2, 13, 1\), got \(13, 1\)"),
-        (rotary, INDICES / 2, "positions must hold integers"),
+        (rotary, INDICES[0], r"positions must have shape.*\(2, 13\); got \(13, 1\)"),
         (rotary, INDICES.astype(np.int64) + 2**31, "positions must fit int32"),
     ],
 )

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -10,7 +11,7 @@ from flax import nnx
 import jax_attn
 from jax_attn import MaskedBatch
 from tests.support.errors import assert_raises_when_run
-from tests.support.layers import randomize, rotary
+from tests.support.layers import normal, randomize, rotary
 from tests.support.ragged import assert_equals_loop, assert_same, examples, poisoned
 
 SEQUENCES = examples([(7, 8), (2, 8), (0, 8)])
@@ -134,3 +135,41 @@ def test_prompts():
 def test_refusals(name, axes, arguments, message):
     with pytest.raises(ValueError, match=message):
         build(name)(MaskedBatch.from_list([CASES[name][2][0]] * 2, axes), **arguments)
+
+
+def _with_pairs(parameters, x, backend):
+    at = jnp.arange(x.shape[0])
+    apart = at[None] - at[:, None]
+    return jax_attn.windowed_attention(
+        *[x] * 3,
+        None,
+        key_range=(at // 4 * 4, None),
+        mask=apart != 2,
+        bias=parameters["table"][0, 0] * apart.astype(x.dtype),
+        relative_bias=parameters["table"],
+        max_distance=1,
+        sinks=parameters["table"][:, 0],
+        backend=backend,
+    )
+
+
+def _with_finer_queries(parameters, x, backend):
+    query = jnp.repeat(x, 2, axis=0) * parameters["table"][0, 0]
+    return jax_attn.neighborhood_attention(query, x, x, (3,), backend=backend)
+
+
+def _across(parameters, x, backend):
+    fixed = jnp.ones((5, *x.shape[1:])) * parameters["table"][None]
+    attend = functools.partial(jax_attn.dot_product_attention, is_causal=True, backend=backend)
+    return attend(x, fixed, fixed), attend(fixed, x, x)
+
+
+@pytest.mark.parametrize("function", [_with_pairs, _with_finer_queries, _across])
+def test_patterns_within_batched(function, backend_name):
+    one = functools.partial(function, backend=backend_name)
+
+    def lifted(parameters, x):
+        return jax_attn.batched(functools.partial(one, parameters))(x)
+
+    draws = [examples([(7, 2, 3), (3, 2, 3)])]
+    assert_equals_loop(lifted, one, {"table": normal(2, 3)}, draws)

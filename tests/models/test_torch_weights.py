@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 import jax_attn
 from tests.support import checkpoints
 from tests.support.checkpoints import assert_agrees
+from tests.support.layers import normal
 
 KINDS = {"natten_2d": jax_attn.NeighborhoodAttention, "srwm": jax_attn.models.SRWMBlock}
 
@@ -74,3 +75,27 @@ def test_other_arguments_are_refused():
         jax_attn.load_torch_weights(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), {})
     with pytest.raises(TypeError, match="must map names to tensors, got str"):
         jax_attn.load_torch_weights(make("srwm"), "model.safetensors")
+
+
+def test_a_natten_module_with_no_qkv_bias():
+    layer = jax_attn.NeighborhoodAttention(
+        2, 4, kernel_size=(3,), use_qkv_bias=False, rngs=nnx.Rngs(0)
+    )
+    tensors = {"qkv.weight": normal(12, 4), "proj.weight": normal(4, 4), "proj.bias": normal(4)}
+    jax_attn.load_torch_weights(layer, tensors)
+    np.testing.assert_array_equal(layer.key.kernel[...].reshape(4, 4), tensors["qkv.weight"][4:8].T)
+
+
+def test_a_windowed_layer_from_separate_projections():
+    options = {"head_dim": 3, "num_kv_heads": 1, "use_bias": False, "use_sinks": True}
+    layer = jax_attn.WindowedAttention(2, 4, window=0, **options, rngs=nnx.Rngs(0))
+    shapes = {"q": (6, 4), "k": (3, 4), "v": (3, 4), "o": (4, 6)}
+    q, k, v, o = weights = [normal(*shape, seed=i) for i, shape in enumerate(shapes.values())]
+    tensors = {f"{name}_proj.weight": x for name, x in zip(shapes, weights, strict=True)}
+    with pytest.raises(ValueError, match="Missing: sinks"):
+        jax_attn.load_torch_weights(layer, tensors)
+    jax_attn.load_torch_weights(layer, tensors | {"sinks": normal(2)})
+
+    x = normal(4)  # one token, which competes with the sink alone
+    share = 1 / (1 + np.exp(normal(2) - (q @ x).reshape(2, 3) @ (k @ x) / 3**0.5))
+    np.testing.assert_allclose(layer(x[None])[0], o @ np.outer(share, v @ x).ravel(), atol=1e-5)

@@ -88,7 +88,7 @@ NEIGHBORHOOD = [
     (
         {"query": zeros(2, 64, 6, 5), "key": HUNDRED, "value": HUNDRED},
         ValueError,
-        r"same grid.*\(2, 64, 6, 5\).*\(2, 100, 6, 5\)",
+        r"whole multiple.*\(2, 64, 6, 5\).*\(2, 100, 6, 5\)",
     ),
 ]
 

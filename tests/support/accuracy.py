@@ -21,7 +21,7 @@ from tests.support.backends import HOST
 TF32_BITS = 10
 
 
-def _rounding_attend(bits):
+def _rounding_attend(bits, has_exact_baseline):
     def rounded(x):
         # XLA may remove a pair of casts, and keeps this.
         return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=bits)
@@ -30,7 +30,8 @@ def _rounding_attend(bits):
         q, k, v = map(rounded, (q, k, v))
         probabilities, lse = _dense.softmax(q @ k.mT, pairs, scoring)
         out = rounded(probabilities * pairs.dropout) @ v
-        return (rounded(out), lse), (q, k, v, pairs, probabilities, out, lse)
+        saved = (probabilities * pairs.dropout) @ v if has_exact_baseline else out
+        return (rounded(out), lse), (q, k, v, pairs, probabilities, saved, lse)
 
     def backward(scoring, saved, cotangents):
         q, k, v, pairs, probabilities, out, lse = saved
@@ -64,7 +65,11 @@ def exact(case):
 
 @functools.lru_cache(maxsize=4)
 def _yardstick(case, bits):
-    with mock.patch.object(_dense, "attend", _rounding_attend(bits)):
+    # These gradients may be single numbers, in which two errors of the yardstick's could cancel.
+    # In TF32 the inputs' rounding is one, so it is held to the kernels' unrounded baseline.
+    has_few = bool(case.inputs.keys() & {"sinks", "bias", "relative_bias"})
+    is_exact = has_few and bits < jnp.finfo(case.dtype).nmant
+    with mock.patch.object(_dense, "attend", _rounding_attend(bits, is_exact)):
         return _run_reference(case, np.float32)
 
 

@@ -84,6 +84,7 @@ def _attention(
     value_dim=None,
     additional=None,
     additional_mask=None,
+    sinks=False,
     **options,
 ):
     kv_heads, value_dim = kv_heads or heads, value_dim or dim
@@ -105,6 +106,8 @@ def _attention(
         if additional_mask is not None:
             real = data["additional_mask"] = draws.flags(additional_mask, real.shape)
         inputs["additional_keys"], inputs["additional_values"] = keys_and_values(real)
+    if sinks:
+        inputs["sinks"] = draws.normal(heads, scale=2.0, dtype=draws.sum_dtype)
     if options.get("dropout_rate"):
         data["dropout_rng"] = jax.random.key(draws.rng.integers(1000))
     cotangents = (
@@ -124,12 +127,18 @@ def windowed(
     token_mask=None,
     global_mask=None,
     segments=None,
+    key_range=None,
+    mask=None,
     bias=False,
+    dense_bias=None,
     dtype="float32",
     seed=0,
     **others,
 ):
-    """`segments` is the chance that a token starts a new one, or the ids."""
+    """`segments` is the chance that a token starts a new one, or the ids.
+
+    `mask` is the flags, or the shape of random ones. `dense_bias` is a shape.
+    """
     draws, shape, data = _Draws(seed, dtype), (*batch, length), {}
     real = np.ones(shape, bool)
     if token_mask is not None:
@@ -147,8 +156,14 @@ def windowed(
     at = offset[..., None].astype(np.int64) + np.arange(queries)
     real_queries = ((at[..., None] == np.arange(length)) & real[..., None, :]).any(-1)
 
-    bias_shape = (sum(np.broadcast_to(window, 2)) + 1,) if bias else None
-    return _attention(
+    if key_range is not None:
+        data["key_range"] = tuple(None if x is None else np.asarray(x, np.int32) for x in key_range)
+    if mask is not None:
+        data["mask"] = draws.flags(0.7, mask) if isinstance(mask, tuple) else mask
+
+    reach = window if others.get("max_distance") is None else others["max_distance"]
+    bias_shape = (sum(np.broadcast_to(reach, 2)) + 1,) if bias else None
+    case = _attention(
         "windowed_attention",
         draws,
         real,
@@ -159,6 +174,9 @@ def windowed(
         window=window,
         **others,
     )
+    if dense_bias is not None:
+        case.inputs["bias"] = draws.normal(*dense_bias, dtype=draws.sum_dtype)
+    return case
 
 
 def neighborhood(
@@ -167,6 +185,7 @@ def neighborhood(
     *,
     batch=(2,),
     sizes=None,
+    finer=None,
     token_mask=None,
     bias=False,
     dtype="float32",
@@ -182,11 +201,14 @@ def neighborhood(
         at = np.moveaxis(np.indices(grid), 0, -1)
         inside = at < sizes.reshape(*batch, *[1] * len(grid), len(grid))
         real = real & (inside | np.asarray(others.get("wrap", False))).all(-1)
+    real_queries = real
+    for axis, ratio in enumerate(finer or (), len(batch)):
+        real_queries = real_queries.repeat(ratio, axis)
     return _attention(
         "neighborhood_attention",
         draws,
         real,
-        real,
+        real_queries,
         data,
         batch=batch,
         bias_shape=[2 * k - 1 for k in kernel_size] if bias else None,

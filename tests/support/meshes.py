@@ -34,7 +34,10 @@ def argument_specs(case, batch=None, tokens=None, heads=None, kv_heads=None):
         **dict.fromkeys(["key", "value"], keys),
         "global_qkv": (queries, keys, keys),
         **dict.fromkeys(["additional_keys", "additional_values"], P(batch, None, kv_heads)),
-        **dict.fromkeys(["relative_bias", "weights"], P(heads)),
+        **dict.fromkeys(["relative_bias", "sinks", "weights"], P(heads)),
+        "key_range": (by_token, by_token),
+        "mask": P(batch),  # by example
+        "bias": P(None, heads),  # by head
         "state": P(batch, heads),
         **dict.fromkeys(["token_mask", "segment_ids", "global_mask", "reset"], by_token),
         **dict.fromkeys(["additional_mask", "sizes", "query_offset"], P(batch)),

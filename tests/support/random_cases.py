@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from hypothesis import note
 from hypothesis import strategies as st
 
@@ -17,7 +18,7 @@ def _build(build, **arguments):
     return build(**arguments)
 
 
-def _maybe(random, value):
+def maybe(random, value):
     return value if random.random() < 0.5 else None
 
 
@@ -25,37 +26,63 @@ def _common(random):
     return {
         "batch": random.choice([(), (1,), (3,), (2, 2)]),
         "dtype": random.choice(["float32", *cases.DTYPES]),
-        "token_mask": _maybe(random, random.random()),
+        "token_mask": maybe(random, random.random()),
         "seed": random.randrange(2**16),
     }
 
 
 def _attention(random):
     kv_heads = random.randint(1, 2)
-    additional = _maybe(random, random.randint(1, 70))
+    additional = maybe(random, random.randint(1, 70))
     return {
         **_common(random),
         "kv_heads": kv_heads,
         "heads": kv_heads * random.randint(1, 3),
         "dim": random.randint(1, 40),
-        "value_dim": _maybe(random, random.randint(1, 70)),
+        "value_dim": maybe(random, random.randint(1, 70)),
         "bias": random.random() < 0.5,
-        "scale": _maybe(random, random.uniform(-0.5, 0.5)),
-        "softcap": _maybe(random, random.uniform(0.5, 30)),
+        "sinks": random.random() < 0.3,
+        "scale": maybe(random, random.uniform(-0.5, 0.5)),
+        "softcap": maybe(random, random.uniform(0.5, 30)),
         "additional": additional,
-        "additional_mask": additional and _maybe(random, random.random()),
-        "dropout_rate": _maybe(random, random.uniform(0, 0.6)) or 0.0,
+        "additional_mask": additional and maybe(random, random.random()),
+        "dropout_rate": maybe(random, random.uniform(0, 0.6)) or 0.0,
     }
+
+
+def _seldom(random, value):
+    return value if random.random() < 0.3 else None
+
+
+def broadcasting(random, shape):
+    """Some of its last axes, with 1 for some sizes."""
+    own = tuple(size if random.random() < 0.7 else 1 for size in shape)
+    return own[random.choice([0, random.randint(0, len(own))]) :]
+
+
+def _key_range(random, rows, length):
+    """Blocks, or no order at all, with some ends far outside the sequence."""
+    rng, block = np.random.default_rng(random.randrange(2**16)), random.randint(1, length)
+    start = np.arange(rows[-1]) // block * block
+    ends = [start, start + block]
+    if random.random() < 0.5:
+        values = [-(2**31), 2**31 - 1, *range(-2, length + 3)]
+        ends = [rng.choice(values, broadcasting(random, rows)) for _ in ends]
+    return tuple(end.tolist() if random.random() < 0.8 else None for end in ends)
 
 
 def windowed(random):
     options = _attention(random)
     length = random.randint(1, random.choice([20, 100, 400]))
-    queries = _maybe(random, random.randint(1, length))
+    queries = maybe(random, random.randint(1, length))
     reaches = [0, 1, random.randint(2, 20), random.randint(20, 150)]
-    reaches += [] if options["bias"] else [None]
+    max_distance = maybe(random, random.randint(0, 40)) if options["bias"] else None
+    reaches += [] if options["bias"] and max_distance is None else [None]
+    pairs = (*options["batch"], options["heads"], queries or length, length)
+    mask, dense_bias = (_seldom(random, broadcasting(random, pairs)) for _ in range(2))
+    offset = queries and random.randint(0, length - queries)
     dilations = [1, random.randint(2, 9)]
-    global_mask = _maybe(random, random.random() ** 3)
+    global_mask = maybe(random, random.random() ** 3)
     return _build(
         cases.windowed,
         length=length,
@@ -63,8 +90,12 @@ def windowed(random):
         dilation=tuple(random.choice(dilations) for _ in range(options["heads"])),
         is_causal=random.random() < 0.5,
         queries=queries,
-        query_offset=queries and _maybe(random, random.randint(0, length - queries)),
-        segments=_maybe(random, random.random() ** 4),
+        query_offset=maybe(random, offset) if mask is dense_bias is None else offset,
+        key_range=_seldom(random, _key_range(random, (*pairs[:-3], pairs[-2]), length)),
+        mask=mask,
+        dense_bias=dense_bias,
+        max_distance=max_distance,
+        segments=maybe(random, random.random() ** 4),
         global_mask=global_mask,
         global_qkv=global_mask is not None and random.random() < 0.5,
         **options,
@@ -76,10 +107,10 @@ def neighborhood(axes, random):
     grid = tuple(random.randint(1, {1: 400, 2: 25, 3: 9}[axes]) for _ in range(axes))
     kernel_size = tuple(random.randint(1, {1: 60, 2: 11, 3: 6}[axes]) for _ in grid)
     sizes = [[random.randint(0, n + 2) for n in grid] for _ in range(math.prod(options["batch"]))]
-    dilation = tuple(_maybe(random, random.randint(2, 4)) or 1 for _ in grid)
+    dilation = tuple(maybe(random, random.randint(2, 4)) or 1 for _ in grid)
     fits = (k * d <= n for k, d, n in zip(kernel_size, dilation, grid, strict=True))
     wrap = tuple(could and random.random() < 0.3 for could in fits)
-    strides = [_maybe(random, random.randint(1, k)) or 1 for k in kernel_size]
+    strides = [maybe(random, random.randint(1, k)) or 1 for k in kernel_size]
     return _build(
         cases.neighborhood,
         grid=grid,
@@ -88,7 +119,8 @@ def neighborhood(axes, random):
         dilation=dilation,
         is_causal=tuple(random.random() < 0.3 and not wraps for wraps in wrap),
         wrap=wrap,
-        sizes=_maybe(random, sizes),
+        sizes=maybe(random, sizes),
+        finer=_seldom(random, tuple(random.randint(1, 5 - axes) for _ in grid)),
         **options,
     )
 
@@ -100,9 +132,9 @@ def self_referential(random):
         length=length,
         dim=random.randint(1, 70),
         heads=random.randint(1, 3),
-        output_dim=_maybe(random, random.randint(1, 70)),
+        output_dim=maybe(random, random.randint(1, 70)),
         state=random.random() < 0.5,
-        reset=_maybe(random, random.random() ** 3),
+        reset=maybe(random, random.random() ** 3),
         softmaxed=length > 20,  # long runs on raw inputs can turn chaotic
         **_common(random),
     )

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_attn._core.loops import over_examples
 from jax_attn._dispatch.backends import SYMBOLIC_WORKSPACE, Native
 from jax_attn._dispatch.calls import Call
 from jax_attn._dispatch.operands import AXES, Operand, map_group
-from jax_attn._kernels.local import native
+from jax_attn._kernels.local import native, ranges
+from jax_attn._kernels.local.operands import Frame
 
 # The values of `jax.default_matmul_precision` that ask for no more than TF32 gives.
 _TF32_SUFFICES = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
@@ -50,9 +52,49 @@ def _widened(call: Call, step: int) -> Call:
     return call.replace(**{name: map_group(widen, g) for name, g in groups.items() if g})
 
 
+def _with_query_bounds(call: Call) -> Call:
+    data, queries, keys = call.data, call.extents["*queries"][-1], call.extents["*keys"][-1]
+    if not call.is_backward or data.key_ranges is None or 0 in (queries, keys):
+        return call
+
+    def bounds(key_ranges: Array, frames: Array | None) -> Array:
+        frame = Frame.whole(queries, keys) if frames is None else Frame(*frames[-1])
+        return ranges.query_bounds(key_ranges[0, 0], frame, keys)[None, None]
+
+    found = over_examples(bounds, len(call.batch))(data.key_ranges, data.frames)
+    return call.replace(data=data._replace(query_bounds=found))
+
+
+def _result_types(call: Call) -> Any:
+    """Heads and examples that share a dense bias's gradient add to it in turns, a launch for each.
+
+    So it gets more copies, while those take no more memory than the other gradients and the output.
+    """
+    types, batch, sizes = call.result_types(), call.batch, _sizes(call)
+    if not call.is_backward or types.dense_bias is None:
+        return types
+    shape, whole = list(types.dense_bias.shape), (*batch, sizes["heads"])
+    queries, keys = shape[-1 - AXES], shape[-1]
+    if 1 in (queries, keys):
+        shape[: len(whole)] = whole
+        shape[-1] = sizes["keys"][-1] if queries == 1 else 1
+    elif all(isinstance(size, int) for size in batch):
+        room = 4 * sizes["head_dim"] * math.prod(whole) // max(keys, 1)
+        for axis in (len(batch), *range(len(batch))):
+            if shape[axis] != 1:
+                continue
+            most = min(room // max(math.prod(shape[: len(whole)]), 1), whole[axis])
+            if most == whole[axis]:
+                shape[axis] = most
+            elif axis < len(batch):  # heads are shared by all or by none
+                shape[axis] = next((n for n in range(most, 0, -1) if whole[axis] % n == 0), 1)
+                break
+    return types._replace(dense_bias=types.dense_bias.update(shape=tuple(shape)))
+
+
 def run(backend: Native, call: Call) -> Any:
     module, partition, types = backend.module, call.partition, call.result_types()
-    call = native.with_segments(_widened(call, module.dim_step))
+    call = _with_query_bounds(native.with_segments(_widened(call, module.dim_step)))
     is_exact = call.precision not in _TF32_SUFFICES
     for gpu in backend.gpus():
         module.load_local_kernels(gpu, getattr(module.Element, call.dtype.name), is_exact)
@@ -66,5 +108,5 @@ def run(backend: Native, call: Call) -> Any:
         examples=-(-examples // partition.devices) if isinstance(examples, int) else None,
         **sizes | {name: partition.heads_in_group(sizes[name]) for name in ("heads", "kv_heads")},
     )
-    results = backend.custom_call(call, descriptors, words)
+    results = backend.custom_call(call, descriptors, words, _result_types(call))
     return jax.tree.map(lambda x, t: x[..., : t.shape[-1]], results, types)

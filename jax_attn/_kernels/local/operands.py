@@ -11,6 +11,7 @@ _QUERIES = Operand("*queries heads head_dim")
 _KEYS = Operand("*keys kv_heads head_dim")
 _VALUES = Operand("*keys kv_heads value_dim")
 _OUT = Operand("*queries heads value_dim")
+_PAIRS = "heads *queries *keys"
 
 
 class LocalInputs(NamedTuple):
@@ -22,7 +23,10 @@ class LocalInputs(NamedTuple):
     global_value: Annotated[Array | None, _VALUES] = None
     additional_keys: Annotated[Array | None, Operand("additional kv_heads head_dim")] = None
     additional_values: Annotated[Array | None, Operand("additional kv_heads value_dim")] = None
+    # Along a sequence, a pair that lies beyond the table takes the entry at its end.
     bias: Annotated[Array | None, Operand("heads *bias_shape", "sum")] = None
+    sinks: Annotated[Array | None, Operand("heads", "sum")] = None
+    dense_bias: Annotated[Array | None, Operand(_PAIRS, "sum", broadcasts=True)] = None
 
 
 class LocalData(NamedTuple):
@@ -39,6 +43,11 @@ class LocalData(NamedTuple):
     dilations: Annotated[Array | None, Operand("heads 3", "int32")] = None
     # From `segments.bounds`, for the native kernels. They only save work.
     segment_bounds: Annotated[Array | None, Operand("*keys 2", "int32", struct="Range")] = None
+    dense_mask: Annotated[Array | None, Operand(_PAIRS, "bool", broadcasts=True)] = None
+    # The positions, in the whole sequence, of the keys that each query may see.
+    key_ranges: Annotated[Array | None, Operand("*queries 2", "int32", struct="Range")] = None
+    # From `ranges.query_bounds`, for CUDA's backward pass. They only save work.
+    query_bounds: Annotated[Array | None, Operand("*keys 2", "int32", struct="Range")] = None
 
 
 class LocalResults(NamedTuple):

@@ -64,11 +64,9 @@ class Block(nnx.Module):
             use_relative_bias=True,
             dropout_rate=rate,
             deterministic=False,
+            use_qkv_bias=config.qkv_bias,
             **parts.attention_options,
         )
-        for name in () if config.qkv_bias else ("query", "key", "value"):
-            projection = getattr(self.attention, name)
-            projection.use_bias, projection.bias = False, nnx.data(None)
         self.dropout = parts.dropout(rate)
         self.mlp_norm = parts.norm(width)
         hidden = int(config.mlp_ratio * width)

@@ -1,12 +1,14 @@
 """Local attention: windows, global tokens and additional keys, merged into one softmax."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._core import dropout
+from jax_attn._core.checks import UNBOUNDED
 from jax_attn._core.dtypes import sum_dtype
 from jax_attn._core.loops import over_examples
 from jax_attn._dispatch.operands import AXES, batch_of
@@ -14,8 +16,17 @@ from jax_attn._kernels.local import segments
 from jax_attn._kernels.local.operands import Frame, LocalData, LocalInputs, LocalSpec
 from jax_attn._kernels.local.xla.global_tokens import add_global_tokens
 from jax_attn._kernels.local.xla.isolation import screen
-from jax_attn._kernels.local.xla.softmax import Keys, Queries, attend_to_all, merge, normalize, take
-from jax_attn._kernels.local.xla.windows import attend_in_segments, attend_in_windows
+from jax_attn._kernels.local.xla.softmax import (
+    Dense,
+    Keys,
+    Queries,
+    add_sinks,
+    attend_to_all,
+    merge,
+    normalize,
+    take,
+)
+from jax_attn._kernels.local.xla.windows import Windows, attend_in_windows
 
 
 def local_attention(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tuple[Array, Array]:
@@ -61,7 +72,26 @@ def _codes(data: LocalData, side: int, position: tuple[Array | int, ...]) -> Arr
 def _additional_keys(vectors: Array, values: Array, data: LocalData) -> Keys:
     real = jnp.ones(len(vectors), bool) if data.additional_mask is None else data.additional_mask
     codes = _codes(data, 1, (dropout.ADDITIONAL_PLANE, 0, jnp.arange(len(vectors))))
-    return Keys(*_keys_and_values(vectors, values, real), real, None, None, codes)
+    return Keys(*_keys_and_values(vectors, values, real), real, None, None, codes, None)
+
+
+def _shown_by(mask: Array, keys: int) -> Array:
+    """For each row, the range from the first key that any head sees to the last."""
+    shown = mask.any(0)
+    first, from_end = (jax.lax.argmax(x, 1, jnp.int32) for x in (shown, shown[:, ::-1]))
+    return jnp.stack([first, jnp.where(shown.any(1), keys - from_end, 0)], -1)
+
+
+def _in_windows(ranges: Sequence[Array], own: Array, spec: LocalSpec, keys: int) -> Array | None:
+    """What all `ranges` share with the windows around the places `own`."""
+    if not ranges:
+        return None
+    rule, step = spec.axes[-1], max(head[-1] for head in spec.dilations)
+    before, after = (min(n * step, UNBOUNDED) for n in (rule.before, rule.span - 1 - rule.before))
+    start, stop = (own - before).clip(min=0), (own + after + 1).clip(max=keys)
+    for each in ranges:
+        start, stop = jnp.maximum(start, each[:, 0]), jnp.minimum(stop, each[:, 1])
+    return jnp.stack([start, stop], -1)
 
 
 def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tuple[Array, Array]:
@@ -78,44 +108,46 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tu
     if data.token_mask is not None:
         real_keys &= data.token_mask.ravel()
     ids = None if data.segment_ids is None else data.segment_ids.ravel()
+    dense = jax.tree.map(lambda x: x[:, 0, 0, :, 0, 0], Dense(data.dense_mask, inputs.dense_bias))
+    ranges = None if data.key_ranges is None else data.key_ranges[0, 0] - key_origin[-1]
+    has_dense = any(x is not None for x in dense)
     keys = Keys(
         *_keys_and_values(inputs.key, inputs.value, real_keys),
         real_keys,
         key_at[-1] if spec.axes[-1].causal else None,
         ids,
         _codes(data, 1, _tokens_at(key_at, period)),
+        key_at[-1] - key_origin[-1] if has_dense or ranges is not None else None,
     )
 
-    # A query takes the masks and ids of the key at its position.
+    # A query takes the masks and ids of the key at its position. Without any, it needs no key.
     stored_at = query_at - key_origin[:, None]
     own_key = jnp.ravel_multi_index(tuple(stored_at), key_grid, mode="clip")
-    is_stored = ((stored_at >= 0) & (stored_at < jnp.asarray(key_grid, jnp.int32)[:, None])).all(0)
-    real = is_stored & take(real_keys, own_key)
+    real = ((stored_at >= 0) & (query_at >= 0) & (query_at < extent[:, None])).all(0)
+    if any(x is not None for x in (data.token_mask, ids, data.global_mask)):
+        is_stored = (stored_at < jnp.asarray(key_grid, jnp.int32)[:, None]).all(0)
+        real &= is_stored & take(real_keys, own_key)
     queries = Queries(
         _vectors(inputs.query, real),
         query_at[-1],
         take(ids, own_key),
         _codes(data, 0, _tokens_at(query_at, period)),
+        query_at[-1] - query_origin[-1] if has_dense else None,
+        ranges,
     )
 
     window_keys = keys._replace(positions=None)
     if data.global_mask is not None:
         is_global_key = real_keys & data.global_mask.ravel()
         window_keys = window_keys._replace(real=real_keys & ~is_global_key)
-    in_windows = functools.partial(
-        attend_in_windows,
-        queries,
-        window_keys,
-        inputs.bias,
-        frames,
-        data.dilations,
-        query_grid,
-        key_grid,
-    )
+    limits = [] if ranges is None else [ranges]
     if ids is not None and segments.may_save_work(spec, len(ids)):
-        partial = attend_in_segments(in_windows, spec, segments.bounds(ids, real_keys))
-    else:
-        partial = in_windows(spec)
+        limits.append(take(segments.bounds(ids, real_keys), own_key))
+    if dense.mask is not None:
+        limits.append(_shown_by(dense.mask, key_grid[-1]))
+    window_queries = queries._replace(ranges=_in_windows(limits, stored_at[-1], spec, key_grid[-1]))
+    windows = Windows(window_queries, window_keys, inputs.bias, dense, frames, data.dilations)
+    partial = attend_in_windows(windows, spec, query_grid, key_grid)
 
     if data.global_mask is not None:
         is_global = real & take(is_global_key, own_key)
@@ -130,11 +162,13 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tu
             k, v, is_bad = _keys_and_values(inputs.global_key, inputs.global_value, real_keys)
             their_keys = keys._replace(vectors=k, values=v, is_bad=is_bad)
         partial = add_global_tokens(
-            partial, queries, is_global, keys, is_global_key, their_keys, spec.scoring
+            partial, queries, is_global, keys, is_global_key, their_keys, spec.scoring, dense
         )
 
     if inputs.additional_keys is not None and len(inputs.additional_keys) > 0:
         assert inputs.additional_values is not None
         additional = _additional_keys(inputs.additional_keys, inputs.additional_values, data)
-        partial = merge(partial, attend_to_all(queries, additional, spec.scoring))
+        partial = merge(partial, attend_to_all(queries, additional, spec.scoring, Dense()))
+    if inputs.sinks is not None:
+        partial = add_sinks(partial, inputs.sinks)
     return normalize(partial, real)

@@ -70,7 +70,8 @@ class TiledAxis(NamedTuple):
         rank, group = jnp.divmod(jnp.arange(self.queries, dtype="int32"), self.groups)
         return (rank // self.tile * self.groups + group) * self.tile + rank % self.tile
 
-    def halo(self, index: Array, frame: Int32[Array, "4"]) -> Halo:
+    def halo(self, index: Array, frame: Int32[Array, "4"], least_place: Array | int = 0) -> Halo:
+        """It starts no earlier than `least_place` in the keys' buffer."""
         query_origin, key_origin, extent, _ = frame
         first_rank, group = jnp.divmod(query_origin + index % self.groups, self.dilation)
         members = ceil_div(extent - group, self.dilation)
@@ -79,7 +80,7 @@ class TiledAxis(NamedTuple):
         ranks = ranks.clip(max=members - 1).clip(min=0)[:, None]
         begin, end = key_ranks(self.rule, ranks, members)
 
-        first_stored = ceil_div(key_origin - group, self.dilation)
+        first_stored = ceil_div(key_origin + least_place - group, self.dilation)
         end_stored = ceil_div(key_origin + self.keys - group, self.dilation)
         keys = jnp.maximum(begin[0], first_stored) + jnp.arange(self.halo_size, dtype="int32")
         return Halo(

@@ -10,7 +10,15 @@ from jaxtyping import Array, Bool
 
 from jax_attn._core.loops import with_least_capacity
 from jax_attn._kernels.local.operands import Scoring
-from jax_attn._kernels.local.xla.softmax import Keys, Partial, Queries, attend_to_all, merge, take
+from jax_attn._kernels.local.xla.softmax import (
+    Dense,
+    Keys,
+    Partial,
+    Queries,
+    attend_to_all,
+    merge,
+    take,
+)
 
 
 def add_global_tokens(
@@ -21,6 +29,7 @@ def add_global_tokens(
     is_global_key: Bool[Array, " keys"],
     keys_for_global_queries: Keys,
     scoring: Scoring,
+    dense: Dense,
 ) -> Partial:
     """Lets every query see the global keys too, and replaces the rows of global queries."""
     query_list, key_list = (
@@ -31,8 +40,8 @@ def add_global_tokens(
     def with_capacity(capacity: int) -> Partial:
         rows, columns = query_list[:capacity], key_list[:capacity]
         global_keys = take(keys, columns)._replace(real=columns < len(key_list))
-        ordinary = merge(windows, attend_to_all(queries, global_keys, scoring))
-        special = attend_to_all(take(queries, rows), keys_for_global_queries, scoring)
+        ordinary = merge(windows, attend_to_all(queries, global_keys, scoring, dense))
+        special = attend_to_all(take(queries, rows), keys_for_global_queries, scoring, dense)
         return jax.tree.map(lambda x, new: x.at[rows].set(new, mode="drop"), ordinary, special)
 
     return with_least_capacity(with_capacity, is_global_key.sum(), 32, len(key_list))

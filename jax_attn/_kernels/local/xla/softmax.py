@@ -17,6 +17,8 @@ class Queries(NamedTuple):
     positions: Int32[Array, " queries"]  # along the last axis
     segments: Int32[Array, " queries"] | None
     codes: UInt32[Array, "queries heads"] | None
+    places: Int32[Array, " queries"] | None  # in their array, where there is a dense operand
+    ranges: Int32[Array, "queries 2"] | None  # of the keys' places
 
 
 class Keys(NamedTuple):
@@ -27,6 +29,29 @@ class Keys(NamedTuple):
     positions: Int32[Array, " keys"] | None  # where causality is not left to a window
     segments: Int32[Array, " keys"] | None
     codes: UInt32[Array, "keys heads"] | None
+    places: Int32[Array, " keys"] | None  # in their array, where ranges or dense operands apply
+
+
+class Dense(NamedTuple):
+    mask: Bool[Array, "#heads #queries #keys"] | None = None
+    bias: Float[Array, "#heads #queries #keys"] | None = None
+
+    def of(self, queries: Queries, keys: Keys) -> "Dense":
+        """At these tokens' places."""
+
+        def gather(x: Any) -> Array:
+            places: Any = (queries.places, keys.places)
+            rows, columns = (
+                at if size > 1 else jnp.zeros(1, jnp.int32)
+                for at, size in zip(places, x.shape[1:], strict=True)
+            )
+            return x.at[:, rows[:, None], columns[None]].get(mode="clip")
+
+        return jax.tree.map(gather, self)
+
+    @property
+    def bias_size(self) -> int:
+        return 0 if self.bias is None else self.bias.size
 
 
 class Partial(NamedTuple):
@@ -65,6 +90,7 @@ def attend(
     queries: Queries,
     keys: Keys,
     scoring: Scoring,
+    dense: Dense,
     in_window: Bool[Array, "queries keys"] | bool = True,
     bias: Float[Array, "heads queries keys"] | None = None,
 ) -> Partial:
@@ -76,14 +102,21 @@ def attend(
     logits = logits.reshape(heads, count, -1)
     if scoring.softcap is not None:
         logits = _capped(logits, scoring.softcap)
-    if bias is not None:
-        logits += bias
+    dense = dense.of(queries, keys)
+    for term in (bias, dense.bias):
+        if term is not None:
+            logits += term
 
     visible = in_window & keys.real[None]
+    if keys.places is not None and queries.ranges is not None:
+        start, stop = queries.ranges[:, :1], queries.ranges[:, 1:]
+        visible &= (start <= keys.places[None]) & (keys.places[None] < stop)
     if keys.positions is not None:
         visible &= keys.positions[None] <= queries.positions[:, None]
     if keys.segments is not None and queries.segments is not None:
         visible &= keys.segments[None] == queries.segments[:, None]
+    if dense.mask is not None:
+        visible = visible[None] & dense.mask
     logits = jnp.where(visible, isolation.mark(logits), -jnp.inf)
 
     row_max = jax.lax.stop_gradient(logits).max(-1)
@@ -97,13 +130,20 @@ def attend(
     return Partial(sums.reshape(heads, count, -1).swapaxes(0, 1), total.T, row_max.T)
 
 
-def attend_to_all(queries: Queries, keys: Keys, scoring: Scoring) -> Partial:
+def attend_to_all(queries: Queries, keys: Keys, scoring: Scoring, dense: Dense) -> Partial:
     return map_chunks(
-        lambda chunk: attend(chunk, keys, scoring),
+        lambda chunk: attend(chunk, keys, scoring, dense),
         queries,
         scores_per_item=queries.vectors.shape[1] * len(keys.vectors),
-        shared=keys.vectors.size + keys.values.size,
+        shared=keys.vectors.size + keys.values.size + dense.bias_size,
     )
+
+
+def add_sinks(partial: Partial, sinks: Float[Array, " heads"]) -> Partial:
+    logits = isolation.mark(sinks)[None]
+    row_max = jax.lax.stop_gradient(logits)
+    nothing = jnp.zeros((1, 1, 1), logits.dtype)
+    return merge(partial, Partial(nothing, _weights(logits, row_max), row_max))
 
 
 def merge(a: Partial, b: Partial) -> Partial:

@@ -1,34 +1,51 @@
 """Attention within windows: each tile of queries against the halo of keys around it."""
 
-import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._core.loops import map_chunks, with_least_capacity
+from jax_attn._core.checks import UNBOUNDED
+from jax_attn._core.loops import ceil_div, map_chunks, with_least_capacity
 from jax_attn._core.sharding import repeat_heads
 from jax_attn._dispatch.operands import AXES
 from jax_attn._kernels.local.operands import LocalSpec
 from jax_attn._kernels.local.xla.geometry import Halo, TiledAxis
-from jax_attn._kernels.local.xla.softmax import Keys, Partial, Queries, attend, take
+from jax_attn._kernels.local.xla.softmax import Dense, Keys, Partial, Queries, attend, take
 
 Grid = tuple[int, ...]
 
 # From (piece, offset, group) for each axis to (piece, group) for each, then the offsets.
 _TILE_ORDER = (0, 2, 3, 5, 6, 8, 1, 4, 7)
 
+# Ranges narrow a halo to this many keys at the least, which suit tiles of up to so many queries.
+_LEAST_HALO, _TILE_IN_RANGES = 320, 64
 
-def _tile_axes(spec: LocalSpec, queries: Grid, keys: Grid) -> list[TiledAxis]:
+
+class Windows(NamedTuple):
+    """One example. Tokens are in row-major order of their grids."""
+
+    queries: Queries
+    keys: Keys
+    bias: Array | None
+    dense: Dense
+    frames: Array
+    dilations: Array | None
+
+
+def _tile_axes(spec: LocalSpec, queries: Grid, keys: Grid, longest: int) -> list[TiledAxis]:
     """Tiles of about 64 queries make good matrix products and halos that waste little."""
     dilations = list(zip(*spec.dilations, strict=True))
     long_axes = sum(size > min(steps) for size, steps in zip(queries, dilations, strict=True))
     return [
-        TiledAxis.of(rule, d, q, k, {2: 8, 3: 4}.get(long_axes, min(max(rule.span // 4, 32), 128)))
+        TiledAxis.of(
+            rule, d, q, k, {2: 8, 3: 4}.get(long_axes, min(max(rule.span // 4, 32), longest))
+        )
         for rule, d, q, k in zip(spec.axes, dilations, queries, keys, strict=True)
     ]
 
@@ -68,48 +85,45 @@ def _tile_bias(table: Array, halos: Sequence[Halo]) -> Array:
     return table.reshape(len(table), math.prod(table.shape[1:4]), -1)
 
 
+def _hull(ranges: Array) -> tuple[Array, Array]:
+    """Of `[..., tile, 2]`."""
+    start, stop = ranges[..., 0], ranges[..., 1]
+    return (
+        jnp.where(start < stop, start, UNBOUNDED).min(-1),
+        jnp.where(start < stop, stop, 0).max(-1),
+    )
+
+
 def _attend_tiles(
-    tiles: Queries,
-    keys: Keys,
-    bias: Array | None,
-    frames: Array,
-    spec: LocalSpec,
-    axes: Sequence[TiledAxis],
+    tiles: Queries, call: Windows, spec: LocalSpec, axes: Sequence[TiledAxis]
 ) -> Partial:
     def attend_tile(index: Array, tile: Queries) -> Partial:
         place = jnp.unravel_index(index, [a.tiles for a in axes])
-        halos = [a.halo(i, frame) for a, i, frame in zip(axes, place, frames, strict=True)]
+        least = (0, 0, 0 if tile.ranges is None else _hull(tile.ranges)[0])
+        halos = [axes[a].halo(place[a], call.frames[a], least[a]) for a in range(AXES)]
         k0, k1, k2 = jnp.ix_(*(halo.keys for halo in halos))
-        seen = take(keys, ((k0 * axes[1].keys + k1) * axes[2].keys + k2).ravel())
-        tile_bias = None if bias is None else _tile_bias(bias, halos)
-        return attend(tile, seen, spec.scoring, _tile_mask(halos), tile_bias)
+        seen = take(call.keys, ((k0 * axes[1].keys + k1) * axes[2].keys + k2).ravel())
+        tile_bias = None if call.bias is None else _tile_bias(call.bias, halos)
+        return attend(tile, seen, spec.scoring, call.dense, _tile_mask(halos), tile_bias)
 
     return map_chunks(
         lambda chunk: jax.vmap(attend_tile)(*chunk),
         (jnp.arange(len(tiles.vectors), dtype=jnp.int32), tiles),
         scores_per_item=tiles.vectors.shape[2] * math.prod(a.tile * a.halo_size for a in axes),
-        shared=keys.vectors.size + keys.values.size,
+        shared=call.keys.vectors.size + call.keys.values.size + call.dense.bias_size,
     )
 
 
-def _attend_head_by_head(
-    queries: Queries,
-    keys: Keys,
-    bias: Array | None,
-    frames: Array,
-    dilations: Array,
-    spec: LocalSpec,
-    axes: Sequence[TiledAxis],
-) -> Partial:
+def _attend_head_by_head(call: Windows, spec: LocalSpec, axes: Sequence[TiledAxis]) -> Partial:
     """For a sequence whose heads differ in dilation.
 
     Each head gathers its own tiles. Sorting heads by dilation would move them between devices.
     """
 
-    def one_head(queries: Queries, keys: Keys, bias: Array | None, dilation: Array) -> Partial:
-        line = axes[-1].with_dilation(dilation)
-        tiles = take(queries, line.members())
-        partials = _attend_tiles(tiles, keys, bias, frames, spec, [*axes[:-1], line])
+    def one_head(call: Any) -> Partial:
+        line = axes[-1].with_dilation(call.dilations[-1])
+        tiles = take(call.queries, line.members())
+        partials = _attend_tiles(tiles, call, spec, [*axes[:-1], line])
         return take(
             jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:, 0], partials), line.places()
         )
@@ -117,48 +131,45 @@ def _attend_head_by_head(
     def apart(x: Any) -> Any:
         return None if x is None else x[:, :, None]
 
-    heads = queries.vectors.shape[1]
+    queries, keys, heads = call.queries, call.keys, call.queries.vectors.shape[1]
     vectors, values = (apart(repeat_heads(x, -2, heads)) for x in (keys.vectors, keys.values))
     is_bad = repeat_heads(apart(keys.is_bad), -2, heads)
-    in_axes = (Queries(1, None, None, 1), Keys(1, 1, 1, None, None, None, 1), 0, 0)  # type: ignore[arg-type]
-    return jax.vmap(one_head, in_axes, out_axes=1)(
-        queries._replace(vectors=apart(queries.vectors), codes=apart(queries.codes)),
-        keys._replace(vectors=vectors, values=values, is_bad=is_bad, codes=apart(keys.codes)),
-        None if bias is None else bias[:, None],
-        dilations[:, -1],
+    in_axes: Any = Windows(
+        Queries(1, None, None, 1, None, None),  # type: ignore[arg-type]
+        Keys(1, 1, 1, None, None, None, 1, None),  # type: ignore[arg-type]
+        0,  # type: ignore[arg-type]
+        jax.tree.map(lambda x: 0 if len(x) > 1 else None, call.dense),
+        None,  # type: ignore[arg-type]
+        0,  # type: ignore[arg-type]
     )
+    call = call._replace(
+        queries=queries._replace(vectors=apart(queries.vectors), codes=apart(queries.codes)),
+        keys=keys._replace(vectors=vectors, values=values, is_bad=is_bad, codes=apart(keys.codes)),
+        bias=None if call.bias is None else call.bias[:, None],
+        dense=jax.tree.map(lambda x: x[:, None] if len(x) > 1 else x, call.dense),
+    )
+    return jax.vmap(one_head, [in_axes], out_axes=1)(call)
 
 
-def attend_in_windows(
-    queries: Queries,
-    keys: Keys,
-    bias: Array | None,
-    frames: Array,
-    dilations: Array | None,
-    query_grid: Grid,
-    key_grid: Grid,
-    spec: LocalSpec,
-) -> Partial:
-    """Tokens are in row-major order of their grids."""
-    axes = _tile_axes(spec, query_grid, key_grid)
-    if dilations is not None:
-        return _attend_head_by_head(queries, keys, bias, frames, dilations, spec, axes)
-    tiles = jax.tree.map(lambda x: _to_tiles(x, axes), queries)
-    partials = _attend_tiles(tiles, keys, bias, frames, spec, axes)
-    return jax.tree.map(lambda x: _from_tiles(x, axes), partials)
+def _attend(call: Windows, spec: LocalSpec, axes: Sequence[TiledAxis], halo_size: int) -> Partial:
+    axes = [*axes[:-1], axes[-1]._replace(halo_size=halo_size)]
+    if call.dilations is not None:
+        return _attend_head_by_head(call, spec, axes)
+    tiles = jax.tree.map(lambda x: _to_tiles(x, axes), call.queries)
+    return jax.tree.map(lambda x: _from_tiles(x, axes), _attend_tiles(tiles, call, spec, axes))
 
 
-def attend_in_segments(
-    in_windows: Callable[[LocalSpec], Partial], spec: LocalSpec, bounds: Array
-) -> Partial:
-    """Narrows the windows to about the longest segment."""
-    *others, rule = spec.axes
+def attend_in_windows(call: Windows, spec: LocalSpec, query_grid: Grid, key_grid: Grid) -> Partial:
+    """Where queries have ranges, the tile that needs the longest halo sets the size of all."""
+    ranges = call.queries.ranges
+    axes = _tile_axes(spec, query_grid, key_grid, 128 if ranges is None else _TILE_IN_RANGES)
+    line, in_halos = axes[-1], functools.partial(_attend, call, spec, axes)
+    if ranges is None or line.halo_size <= _LEAST_HALO:
+        return in_halos(line.halo_size)
 
-    def within(reach: int) -> Partial:
-        narrow = dataclasses.replace(
-            rule, before=min(rule.before, reach), after=min(rule.after, reach)
-        )
-        return in_windows(dataclasses.replace(spec, axes=(*others, narrow)))
+    def longest(dilation: int) -> Array:
+        start, stop = _hull(take(ranges, line.with_dilation(jnp.int32(dilation)).members()))
+        return ceil_div((stop - start).max(), dilation)
 
-    longest = (bounds[:, 1] - bounds[:, 0]).max()
-    return with_least_capacity(within, longest, 128, min(max(rule.before, rule.after), len(bounds)))
+    needed = functools.reduce(jnp.maximum, (longest(head[-1]) for head in spec.dilations))
+    return with_least_capacity(in_halos, needed, _LEAST_HALO, line.halo_size)

@@ -1,0 +1,151 @@
+"""`jax.nn.dot_product_attention`, on the fused kernels."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from jax_attn._core import checks
+from jax_attn._core.checks import Arguments
+from jax_attn._core.dtypes import sum_dtype
+from jax_attn._dispatch.calls import BackendName
+from jax_attn._kernels.local.operands import Frame
+from jax_attn._ops.attention import (
+    Attention,
+    SequenceArguments,
+    check_attention,
+    run_local_attention,
+)
+from jax_attn._ops.misuse import not_for_flax
+from jax_attn._ops.pairs import check_dense, check_key_range
+from jax_attn._ops.windowed import WindowPattern, check_pattern, check_reaches, windowed_attention
+
+
+@not_for_flax
+def dot_product_attention(
+    query: Float[ArrayLike, "*batch queries heads head_dim"],
+    key: Float[ArrayLike, "*batch keys kv_heads head_dim"],
+    value: Float[ArrayLike, "*batch keys kv_heads value_dim"],
+    bias: Float[ArrayLike, "*#batch #heads #queries #keys"] | None = None,
+    mask: Bool[ArrayLike, "*#batch #heads #queries #keys"] | None = None,
+    *,
+    scale: float | Array | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: Int[ArrayLike, "*batch"] | None = None,
+    key_value_seq_lengths: Int[ArrayLike, "*batch"] | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    return_residual: bool = False,
+    backend: BackendName | None = None,
+) -> Any:
+    """`jax.nn.dot_product_attention`, in memory that is linear in the tokens.
+
+    The one difference is that a query that sees nothing gives 0, with a residual of -inf.
+
+    Args:
+        query: There may be more or fewer queries than keys. Query `i` lies at key `i`.
+        key: Query head `h` uses head `h // (heads // kv_heads)`.
+        value: May have a `head_dim` of its own.
+        bias: Added to the scaled scores.
+        mask: Hides each pair for which it is False.
+        scale: `head_dim ** -0.5` by default.
+        is_causal: Hides every key after the query.
+        query_seq_lengths: Each example's queries from this one on give 0.
+        key_value_seq_lengths: Each example's keys from this one on are hidden.
+        local_window_size: `w` for `(w, w)`, or how many keys a query sees on its left and right.
+        return_residual: Also return each query's log-sum-exp, `[*batch, queries, heads]`. As in
+            `jax.nn` it has `query`'s dtype and no gradient, unlike that of `windowed_attention`.
+        backend: None chooses by device. A named one runs or raises.
+
+    Returns:
+        `[*batch, queries, heads, value_dim]` in `query`'s dtype, or `(out, residual)`.
+
+    Examples:
+        >>> q, kv = jnp.ones((2, 100, 4, 64)), jnp.ones((2, 30, 4, 64))
+        >>> jax_attn.dot_product_attention(q, kv, kv).shape
+        (2, 100, 4, 64)
+    """
+    query = checks.floats("query", query)
+    if isinstance(scale, jax.core.Tracer):
+        factor = checks.shaped("scale", checks.floats("scale", scale), (), "[]")
+        wide = sum_dtype(query.dtype)
+        query, scale = (query.astype(wide) * factor.astype(wide)).astype(query.dtype), 1.0
+    given = checks.arguments_of(
+        windowed_attention,
+        query,
+        key,
+        value,
+        check_reaches("local_window_size", local_window_size),
+        is_causal=is_causal,
+        mask=_without_batch(mask, query),
+        bias=_without_batch(bias, query),
+        scale=scale,
+        return_lse=checks.flag("return_residual", return_residual),
+        backend=backend,
+    )
+    call = check_attention(given, token_axes=1)
+    given.key_range = None, _stops(query_seq_lengths, key_value_seq_lengths, call)
+    results = attend_from_start(given, call)
+    if not call.return_lse:
+        return results
+    return results[0], jax.lax.stop_gradient(results[1]).astype(query.dtype)
+
+
+def _without_batch(dense: Any, query: Array) -> Any:
+    """`jax.nn` takes a call with no batch axis for a batch of one."""
+    is_single = query.ndim == 3 and len(shape := getattr(dense, "shape", ())) == 4 and shape[0] == 1
+    return dense[0] if is_single else dense
+
+
+def _stops(query_lengths: Any, key_lengths: Any, call: Attention) -> Array | None:
+    """`[*batch, queries]`: the end of the keys that each query may see."""
+
+    def checked(name: str, lengths: Any) -> Array:
+        lengths = checks.positions(name, lengths)
+        lengths = lengths[0] if not call.batch and lengths.shape == (1,) else lengths
+        return checks.shaped(name, lengths, call.batch, "[*batch]")[..., None]
+
+    stops = None if key_lengths is None else checked("key_value_seq_lengths", key_lengths)
+    if query_lengths is None:
+        return stops
+    at = jnp.expand_dims(jnp.arange(*call.queries, dtype=jnp.int32), range(len(call.batch)))
+    is_real = at < checked("query_seq_lengths", query_lengths)
+    return jnp.where(is_real, checks.UNBOUNDED if stops is None else stops, 0)
+
+
+def attend_from_start(given: Arguments, call: Attention) -> Any:
+    """Any number of queries, of which the first lies at the first key.
+
+    `given` are `windowed_attention`'s, with none that has an entry for each key.
+    """
+    key_range = check_key_range(given.key_range, call)
+    mask, bias = check_dense(given.mask, given.bias, call)
+    sequence = SequenceArguments(key_range=key_range, mask=mask, bias=bias)
+    return _attend(call, sequence, check_pattern(given, call.heads, has_table=False))
+
+
+@functools.partial(jax.jit, static_argnames="pattern")
+def _attend(call: Attention, sequence: SequenceArguments, pattern: WindowPattern) -> Any:
+    (queries,), (keys,) = call.queries, call.keys
+    if queries == keys or (isinstance(queries, int) and isinstance(keys, int)):
+        extent = keys if queries == keys else max(queries, keys)
+    else:
+        # Neither symbolic size is known to be the larger, and `batched` pads the keys.
+        extent, ranges = queries + keys, sequence.key_range
+        if ranges is None:
+            ranges = check_key_range((None, checks.UNBOUNDED), call)
+        sequence = sequence._replace(key_range=jnp.minimum(ranges, jnp.asarray(keys, jnp.int32)))
+    if keys == 0:  # the kernels need one, so they get one that no query sees
+        one_more = [(0, 0)] * len(call.batch) + [(0, 1), (0, 0), (0, 0)]
+        call = dataclasses.replace(
+            call, key=jnp.pad(call.key, one_more), value=jnp.pad(call.value, one_more)
+        )
+        sequence = SequenceArguments(key_range=check_key_range((0, 0), call))
+    dilations = [[dilation] for dilation in pattern.dilations]
+    frame = Frame(0, 0, extent)
+    return run_local_attention(
+        "dot_product_attention", call, [pattern.rule()], [frame], dilations, sequence
+    )

@@ -1,0 +1,147 @@
+"""Windowed attention within Flax's own attention modules."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_attn._core import checks, dropout
+from jax_attn._core.checks import Arguments
+from jax_attn._ops.attention import Attention, check_attention, check_rng
+from jax_attn._ops.dot_product import attend_from_start
+from jax_attn._ops.pairs import check_dense
+from jax_attn._ops.windowed import (
+    Window,
+    check_reaches,
+    check_windowed,
+    run_windowed,
+    windowed_attention,
+)
+
+_FROM_FLAX = ("mask", "dropout_rate", "dropout_rng")
+# Those that mean the same wherever the queries lie.
+_WITHOUT_POSITIONS = {"key_range", "bias", "sinks", "scale", "softcap", "backend"} | {
+    f"additional_{name}" for name in ("keys", "values", "mask")
+}
+_PRECISIONS = {
+    jax.lax.Precision.DEFAULT: "default",
+    jax.lax.Precision.HIGH: "high",
+    jax.lax.Precision.HIGHEST: "highest",
+}
+
+
+def attention_fn(window: Window = None, **options: Any) -> Callable[..., Array]:
+    """An `attention_fn` for Flax's attention modules, in NNX and Linen.
+
+    It honours Flax's mask, dropout, dtype and precision. It refuses `sow_weights` and custom
+    einsums, since the weights are never stored. With `decode=True`, the window lies around the last
+    key that Flax's mask shows, which is the one being decoded.
+
+    Args:
+        window: As in `windowed_attention`. With None, keys may come from another sequence.
+        **options: Others of `windowed_attention`'s, such as `is_causal`, `softcap` or `backend`.
+
+    Examples:
+        >>> local = jax_attn.attention_fn(window=16)
+        >>> layer = nnx.MultiHeadAttention(4, 64, attention_fn=local, rngs=nnx.Rngs(0))
+        >>> layer(jnp.ones((2, 100, 64)), decode=False).shape
+        (2, 100, 64)
+    """
+    for name in options.keys() & {*_FROM_FLAX, "return_lse"}:
+        remedy = "Give it to Flax's module." if name in _FROM_FLAX else "Flax takes one array."
+        raise TypeError(f"attention_fn takes no {name}. {remedy}")
+    checks.arguments_of(windowed_attention, None, None, None, window, **options)
+    window = check_reaches("window", window)  # type: ignore[assignment]
+
+    # Linen passes only what the signature names, and would drop the rest in silence.
+    def attend(
+        query: Array,
+        key: Array,
+        value: Array,
+        bias: Array | None = None,
+        mask: Array | None = None,
+        broadcast_dropout: bool = True,
+        dropout_rng: Array | None = None,
+        dropout_rate: float = 0.0,
+        deterministic: bool = False,
+        dtype: Any = None,
+        precision: Any = None,
+        module: Any = None,
+        is_causal: bool = False,
+        force_fp32_for_softmax: bool = False,  # the kernels always do
+        qk_attn_weights_einsum: Any = None,
+        attn_weights_value_einsum: Any = None,
+    ) -> Array:
+        if module is not None:
+            raise ValueError(
+                "sow_weights cannot be used with jax_attn.attention_fn, which never stores the "
+                "weights. jax_attn.plot.attention_weights finds those of a jax_attn layer."
+            )
+        if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
+            raise ValueError(
+                "qk_attn_weights_einsum and attn_weights_value_einsum cannot be used with "
+                "jax_attn.attention_fn, whose products are fused."
+            )
+        dtype = jnp.result_type(query, key, value) if dtype is None else dtype
+        qkv = (jnp.asarray(x, dtype) for x in (query, key, value))
+        given = checks.arguments_of(windowed_attention, *qkv, window, **options)
+        given.is_causal = checks.flag("is_causal", is_causal) or given.is_causal
+        given.mask = None if mask is None else jnp.asarray(mask, bool)  # Flax's masks are floats
+        if bias is not None:
+            if given.bias is not None:
+                raise ValueError("bias was given both to attention_fn and to its function.")
+            given.bias = bias
+        if not deterministic:
+            given.dropout_rate, given.dropout_rng = dropout_rate, dropout_rng
+        has_positions = window != (None, None) or is_causal or options.keys() - _WITHOUT_POSITIONS
+        with _at_precision(precision):
+            return _attend(given, bool(has_positions), broadcast_dropout)
+
+    return attend
+
+
+def _at_precision(precision: Any) -> contextlib.AbstractContextManager[Any]:
+    if precision is None:
+        return contextlib.nullcontext()
+    both = precision if isinstance(precision, tuple) else (precision,)
+    try:
+        asked = set(map(jax.lax.Precision, both))
+    except ValueError:
+        raise ValueError(
+            f"precision must be None, a jax.lax.Precision or a pair of them, got {precision!r}."
+        ) from None
+    return jax.default_matmul_precision([n for p, n in _PRECISIONS.items() if p in asked][-1])
+
+
+def _attend(given: Arguments, has_positions: bool, broadcast_dropout: bool) -> Array:
+    def with_flaxs_dropout(call: Attention) -> Attention:
+        rng = check_rng(given.dropout_rng, call.scoring.dropout_rate)
+        if rng is None or call.dropout_seeds is None or not broadcast_dropout:
+            return call
+        seeds = jnp.broadcast_to(dropout.head_seeds(rng, (), 1), call.dropout_seeds.shape)
+        return dataclasses.replace(call, dropout_seeds=seeds)
+
+    call = check_attention(given, token_axes=1)
+    if not has_positions:
+        return attend_from_start(given, with_flaxs_dropout(call))
+    if call.queries != call.keys and given.query_offset is None:
+        given.query_offset = _decoded_position(given.mask, call)
+    checked, rules = check_windowed(given)
+    out = run_windowed(dataclasses.replace(checked, attention=with_flaxs_dropout(call)))
+    return rules.guard(out, is_portable=given.backend == "xla", joins_graphs=True)
+
+
+def _decoded_position(mask: Array | None, call: Attention) -> Array:
+    mask, _ = check_dense(mask, None, call)
+    if mask is None or call.queries != (1,) or mask.shape[-1:] != call.keys:
+        raise ValueError(
+            "a pattern such as a window needs as many queries as keys, or Flax's decode=True; got "
+            f"query {call.query.shape} and key {call.key.shape}. Give attention_fn a query_offset, "
+            "or for cross-attention use attention_fn() alone."
+        )
+    at = jax.lax.broadcasted_iota(jnp.int32, mask.shape, mask.ndim - 1)
+    return jnp.broadcast_to(jnp.where(mask, at, 0).max((-3, -2, -1)), call.batch)

@@ -1,0 +1,79 @@
+"""Rotary position embeddings (Su et al., 2021)."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_attn._core import checks
+from jax_attn._core.dtypes import sum_dtype
+from jax_attn._core.sharding import stack
+
+
+def rotary(
+    base: float = 10_000.0, *, dims: int | None = None, interleaved: bool = False
+) -> Callable[[Any, Any, Any], tuple[Array, Array]]:
+    """A rotary embedding, as a `qk_transform`: `(query, key, positions) -> (query, key)`.
+
+    `positions` is `[*batch, *tokens, axes]`, and each of its axes turns an equal, consecutive share
+    of the rotated elements. In a share of `n`, pair `i` turns by `position * base ** (-2i / n)`.
+
+    Args:
+        base: Sets the longest wavelength.
+        dims: How many of a head's first elements are rotated. By default all.
+        interleaved: Pairs neighbouring elements, as GPT-J does. Otherwise it pairs the two halves
+            of a share, as Llama does.
+
+    Examples:
+        >>> layer = jax_attn.WindowedAttention(
+        ...     4, 64, window=16, qk_transform=jax_attn.rotary(), rngs=nnx.Rngs(0)
+        ... )
+    """
+    if (base := checks.number("base", base)) <= 0:
+        raise ValueError(f"base must be positive, got {base}.")
+    dims = None if dims is None else checks.positive("dims", dims)
+    return _Rotary(base, dims, checks.flag("interleaved", interleaved))
+
+
+# Equal ones compare equal, so that a model that is built again is not compiled again.
+@dataclasses.dataclass(frozen=True)
+class _Rotary:
+    base: float
+    dims: int | None
+    interleaved: bool
+
+    def __call__(self, query: Any, key: Any, positions: Any) -> tuple[Array, Array]:
+        positions = jnp.asarray(checks.as_array("positions", positions))
+        return self._rotated("query", query, positions), self._rotated("key", key, positions)
+
+    def _rotated(self, name: str, x: Any, positions: Array) -> Array:
+        x = checks.floats(name, x)
+        if positions.ndim < 2 or x.ndim < 3:
+            raise ValueError(
+                f"positions must be [*batch, *tokens, axes] and {name} [*batch, *tokens, heads, "
+                f"head_dim], got {positions.shape} and {x.shape}. For a sequence, pass "
+                "positions[..., None]."
+            )
+        axes, dims, wide = positions.shape[-1], self.dims or x.shape[-1], sum_dtype(x.dtype)
+        shape = (*x.shape[:-2], axes)
+        positions = checks.broadcastable("positions", positions, shape, "[*batch, *tokens, axes]")
+        if dims > x.shape[-1] or axes == 0 or dims % (2 * axes):
+            raise ValueError(
+                f"dims must be a multiple of 2 * {axes}, a pair for each axis of positions, and at "
+                f"most head_dim={x.shape[-1]}; got {dims}. Pass dims to rotary."
+            )
+        pairs = dims // (2 * axes)
+        rates = jnp.asarray(self.base ** (-np.arange(pairs) / pairs), wide)
+        angles = positions.astype(wide)[..., None, :, None]  # [..., heads, axes, pairs]
+        angles *= jnp.expand_dims(rates, range(angles.ndim - 1))
+        share, within = ((pairs, 2), -1) if self.interleaved else ((2, pairs), -2)
+        a, b = jnp.unstack(
+            x[..., :dims].astype(wide).reshape(*x.shape[:-1], axes, *share), axis=within
+        )
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        turned = stack([a * cos - b * sin, b * cos + a * sin], within)
+        turned = turned.reshape(*x.shape[:-1], dims).astype(x.dtype)
+        return jnp.concatenate([turned, x[..., dims:]], -1)

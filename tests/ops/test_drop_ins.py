@@ -1,0 +1,152 @@
+"""`dot_product_attention`, `merge_attentions` and `rotary`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, note, settings
+
+import jax_attn
+from tests.support.backends import selected
+from tests.support.layers import assert_close, normal
+from tests.support.random_cases import broadcasting, generators, maybe
+
+
+def random_call(random):
+    """The arguments with gradients, and the others."""
+    rng = np.random.default_rng(random.randrange(2**16))
+    batch, kv_heads, dim = (
+        random.choice([(), (1,), (3,)]),
+        random.randint(1, 2),
+        random.randint(1, 9),
+    )
+    heads, queries = kv_heads * random.randint(1, 3), random.randint(1, 70)
+    keys = random.choice([queries, random.randint(1, 70), random.randint(1, 70)])
+    pairs = (*(batch or (1,)), heads, queries, keys)
+    shapes = {"query": (*batch, queries, heads, dim), "key": (*batch, keys, kv_heads, dim)}
+    shapes |= {"value": shapes["key"], "bias": maybe(random, broadcasting(random, pairs))}
+    inputs = {n: rng.standard_normal(s, np.float32) for n, s in shapes.items() if s is not None}
+    options = {
+        "mask": maybe(random, np.asarray(rng.random(broadcasting(random, pairs)) < 0.8)),
+        "is_causal": random.random() < 0.5,
+        "query_seq_lengths": maybe(random, rng.integers(0, queries + 2, pairs[:1], np.int32)),
+        "key_value_seq_lengths": maybe(random, rng.integers(0, keys + 2, pairs[:1], np.int32)),
+        "local_window_size": maybe(random, random.choice([random.randint(0, 40), (9, 0), (0, 2)])),
+    }
+    if scale := maybe(random, random.uniform(-1, 1)):
+        random.choice([inputs, options])["scale"] = np.float32(scale)
+    note(str(jax.tree.map(lambda x: np.shape(x) or x, (inputs, options))))
+    return inputs, options
+
+
+@settings(max_examples=settings().max_examples * 3 // 2)
+@given(generators)
+def test_it_equals_jax_nns_in_every_argument_and_gradient(random):
+    inputs, options = random_call(random)
+
+    def step(attention, inputs, cotangent):
+        attend = functools.partial(attention, **options, return_residual=True)
+        (out, residual), pull_back = jax.vjp(lambda inputs: attend(**inputs), inputs)
+        sees = residual > -1e30  # where nothing is seen, jax.nn averages all values
+        (gradients,) = pull_back((jnp.where(sees[..., None], cotangent, 0), cotangent[..., 0]))
+        return out, residual, gradients, sees
+
+    cotangent = normal(*inputs["query"].shape)
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        out, lse, gradients, sees = jax.jit(step, static_argnums=0)(
+            jax.nn.dot_product_attention, inputs, cotangent
+        )
+    want = np.where(np.asarray(sees)[..., None], out, 0), np.where(sees, lse, -np.inf), gradients
+    for target in ("cpu", random.choice(["xla", "cuda-highest"])):
+        with selected(target) as backend:
+            ours = functools.partial(jax_attn.dot_product_attention, backend=backend)
+            got = jax.device_get(jax.jit(step, static_argnums=0)(ours, inputs, cotangent)[:3])
+        for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+            # A scalar's gradient sums the rounding of every pair.
+            tolerance = 2e-5 if np.size(b) > 1 else 1e-3
+            np.testing.assert_allclose(a, b, rtol=2e-5, atol=tolerance, strict=True, err_msg=target)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(3, 0), (0, 3)])
+def test_no_keys_or_no_queries(queries, keys, backend_name):
+    def attend(*qkv):
+        bias = np.zeros((queries, keys), np.float32)
+        return jax_attn.dot_product_attention(*qkv, bias, backend=backend_name)
+
+    qkv = normal(2, queries, 2, 4), normal(2, keys, 1, 4), normal(2, keys, 1, 4)
+    out, pull_back = jax.vjp(attend, *qkv)
+    assert out.shape == qkv[0].shape
+    assert not any(x.any() for x in (out, *pull_back(qkv[0])))
+
+
+def test_the_residual_has_the_queries_dtype():
+    x = jnp.ones((3, 1, 4), jnp.bfloat16)
+    out, residual = jax_attn.dot_product_attention(x, x, x, return_residual=True)
+    assert (out.dtype, residual.dtype, residual.shape) == (x.dtype, x.dtype, (3, 1))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"query_seq_lengths": [1]}, r"query_seq_lengths must have shape \[\*batch\] = \(2,\)"),
+        ({"key_value_seq_lengths": [1.0, 2.0]}, "key_value_seq_lengths must hold integers"),
+        ({"local_window_size": -1}, "local_window_size must be at least 0"),
+        ({"mask": np.ones((5, 3), bool)}, r"\(2, 1, 3, 5\), got shape \(5, 3\)"),
+        ({"implementation": "cudnn"}, "implementation"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jax_attn.dot_product_attention(normal(2, 3, 1, 4), *[normal(2, 5, 1, 4)] * 2, **options)
+
+
+def test_merged_parts_equal_the_whole_with_their_gradients():
+    attend = functools.partial(
+        jax_attn.windowed_attention, window=2, token_mask=np.arange(9) != 4, return_lse=True
+    )
+
+    def in_parts(*qkv):
+        parts = [attend(*qkv, key_range=ends) for ends in [(0, 3), (3, 4), (4, None)]]
+        return jax_attn.merge_attentions(*zip(*parts, strict=True))
+
+    def step(function):
+        results, pull_back = jax.vjp(function, *normal(3, 9, 2, 4))
+        return results, pull_back((normal(9, 2, 4), normal(9, 2)))
+
+    got, want = (jax.jit(step, static_argnums=0)(f) for f in (in_parts, attend))
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        np.testing.assert_allclose(a, b, atol=2e-6, equal_nan=False, strict=True)
+    assert got[0][1][4].tolist() == [-np.inf] * 2
+
+
+def test_merging_ignores_a_part_that_saw_nothing_and_keeps_the_dtype():
+    outs = list(jnp.asarray([[np.nan], [2], [4]], jnp.bfloat16))
+    out, lse = jax_attn.merge_attentions(outs, [-np.inf, 1e4, 1e4])
+    assert (out.dtype, out.tolist(), lse.dtype) == (jnp.bfloat16, [3], jnp.float32)
+    with pytest.raises(ValueError, match="equally long"):
+        jax_attn.merge_attentions(outs, [0.0])
+    with pytest.raises(ValueError, match=r"lses\[1\] must have shape .* = \(\), got \(1,\)"):
+        jax_attn.merge_attentions(outs, [0.0, [0.0], 0.0])
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_turns_each_share_by_its_own_axis(interleaved):
+    x, positions = normal(3, 5, 2, 10), 9 * normal(3, 5, 2)
+    query, key = jax_attn.rotary(50.0, dims=8, interleaved=interleaved)(x, x[..., :1, :], positions)
+    want = x.copy()
+    for axis, pair in np.ndindex(2, 2):
+        a, b = 4 * axis + np.array([2 * pair, 2 * pair + 1] if interleaved else [pair, pair + 2])
+        z = (x[..., a] + 1j * x[..., b]) * np.exp(1j * positions[..., [axis]] * 50 ** (-pair / 2))
+        want[..., a], want[..., b] = z.real, z.imag
+    assert_close((query, key), (want, want[..., :1, :]))
+
+
+def test_rotary_refuses_what_it_cannot_share_and_compares_by_value():
+    x = normal(5, 2, 6)
+    with pytest.raises(ValueError, match=r"multiple of 2 \* 2.*head_dim=6; got 6"):
+        jax_attn.rotary()(x, x, np.zeros((5, 2)))
+    with pytest.raises(ValueError, match=r"positions\[..., None\]"):
+        jax_attn.rotary()(x, x, np.arange(5))
+    assert jax_attn.rotary(100) == jax_attn.rotary(100.0) != jax_attn.rotary()
