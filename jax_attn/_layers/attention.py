@@ -212,10 +212,10 @@ class AttentionMixin:
         )
         # The transform sees one row of a grid, so that its arguments keep their ranks.
         row = tuple(range(len(batch), len(batch) + axes - 1))
-        on_grid = jax.tree.map(
+        on_grid: tuple[Array, Array, Array | None] = jax.tree.map(
             lambda each: jnp.expand_dims(each, row), (without_padding(data, real), positions, real)
         )
-        _, key, value = self._project(parameters, *on_grid, prefix=prefix)
+        _, key, value = self._project(parameters, *on_grid, prefix)
         return key.squeeze(row), value.squeeze(row), real
 
 

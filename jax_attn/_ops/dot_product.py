@@ -96,8 +96,8 @@ def dot_product_attention(
 
 def _without_batch(dense: Any, query: Array) -> Any:
     """`jax.nn` takes a call with no batch axis for a batch of one."""
-    is_single = query.ndim == 3 and len(shape := getattr(dense, "shape", ())) == 4 and shape[0] == 1
-    return dense[0] if is_single else dense
+    shape: Any = getattr(dense, "shape", ())
+    return dense[0] if query.ndim == 3 and len(shape) == 4 and shape[0] == 1 else dense
 
 
 def _stops(query_lengths: Any, key_lengths: Any, call: Attention) -> Array | None:
@@ -111,7 +111,7 @@ def _stops(query_lengths: Any, key_lengths: Any, call: Attention) -> Array | Non
     stops = None if key_lengths is None else checked("key_value_seq_lengths", key_lengths)
     if query_lengths is None:
         return stops
-    at = jnp.expand_dims(jnp.arange(*call.queries, dtype=jnp.int32), range(len(call.batch)))
+    at = jnp.expand_dims(jnp.arange(call.queries[0], dtype=jnp.int32), range(len(call.batch)))
     is_real = at < checked("query_seq_lengths", query_lengths)
     return jnp.where(is_real, checks.UNBOUNDED if stops is None else stops, 0)
 

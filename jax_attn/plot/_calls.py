@@ -79,7 +79,7 @@ def _run_linen(stop: Callable[..., None], model: Any, layer: Any, args: Any, kwa
     def intercept(run: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module = context.module
         if context.method_name == "__call__" and isinstance(module, AttentionMixin):
-            others.append("/".join(module.path))
+            others.append("/".join(context.module.path))
             if others[-1] == (layer or "") and others.count(others[-1]) == 1:
                 stop(module, run, *args, **kwargs)
         return run(*args, **kwargs)

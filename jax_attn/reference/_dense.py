@@ -101,7 +101,7 @@ def attend_example(
     if call.sinks is not None:
         # A key of zeros scores 0 at any scale and cap, so its logit is its bias.
         vectors[1:] = (jnp.pad(x, [(0, 0), (0, 1), (0, 0)]) for x in vectors[1:])
-        column = (real_queries[:, None], call.sinks.astype(dtype)[:, None, None], 1.0)
+        column: Any = (real_queries[:, None], call.sinks.astype(dtype)[:, None, None], 1.0)
         pairs = Pairs._make(
             jnp.concatenate([x, jnp.broadcast_to(last, (heads, len(q), 1))], -1)
             for x, last in zip(pairs, column, strict=True)

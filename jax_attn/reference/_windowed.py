@@ -49,7 +49,7 @@ def windowed_attention(query: Any, key: Any, value: Any, window: Any, **options:
         bias: Any = 0.0
         if attention.relative_bias is not None:
             m = pattern.max_distance
-            entry = steps + pattern.left if m is None else steps.clip(-m, m) + m
+            entry = steps + (pattern.left or 0) if m is None else steps.clip(-m, m) + m
             heads = jnp.arange(attention.heads)[:, None, None]
             entries = attention.relative_bias.astype(wide)
             bias = jnp.where(in_window & ~is_global, entries[heads, entry], 0)

@@ -21,5 +21,6 @@ def run(backend: Native, call: Call) -> Any:
         saved = LocalResults(out if remainder is None else out + remainder, normalizers)
         call = call.replace(inputs=inputs, saved=saved, cotangents=cotangents)
     descriptors = native.descriptors(backend.module, call.spec)
-    results = backend.custom_call(native.with_segments(call), descriptors)
+    call = native.with_segments(call)
+    results = backend.custom_call(call, descriptors, types=native.result_types(call))
     return jax.tree.map(lambda x, t: x.astype(t.dtype), results, types)

@@ -70,25 +70,20 @@ def _result_types(call: Call) -> Any:
 
     So it gets more copies, while those take no more memory than the other gradients and the output.
     """
-    types, batch, sizes = call.result_types(), call.batch, _sizes(call)
-    if not call.is_backward or types.dense_bias is None:
+    types, batch, sizes = native.result_types(call), call.batch, _sizes(call)
+    if not call.is_backward or types.dense_bias is None or not isinstance(math.prod(batch), int):
         return types
     shape, whole = list(types.dense_bias.shape), (*batch, sizes["heads"])
-    queries, keys = shape[-1 - AXES], shape[-1]
-    if 1 in (queries, keys):
-        shape[: len(whole)] = whole
-        shape[-1] = sizes["keys"][-1] if queries == 1 else 1
-    elif all(isinstance(size, int) for size in batch):
-        room = 4 * sizes["head_dim"] * math.prod(whole) // max(keys, 1)
-        for axis in (len(batch), *range(len(batch))):
-            if shape[axis] != 1:
-                continue
-            most = min(room // max(math.prod(shape[: len(whole)]), 1), whole[axis])
-            if most == whole[axis]:
-                shape[axis] = most
-            elif axis < len(batch):  # heads are shared by all or by none
-                shape[axis] = next((n for n in range(most, 0, -1) if whole[axis] % n == 0), 1)
-                break
+    room = 4 * sizes["head_dim"] * math.prod(whole) // max(shape[-1], 1)
+    for axis in (len(batch), *range(len(batch))):
+        if shape[axis] != 1:
+            continue
+        most = min(room // max(math.prod(shape[: len(whole)]), 1), whole[axis])
+        if most == whole[axis]:
+            shape[axis] = most
+        elif axis < len(batch):  # heads are shared by all or by none
+            shape[axis] = next((n for n in range(most, 0, -1) if whole[axis] % n == 0), 1)
+            break
     return types._replace(dense_bias=types.dense_bias.update(shape=tuple(shape)))
 
 

@@ -40,3 +40,19 @@ def with_segments(call: Call) -> Call:
         ranks = jnp.vectorize(jnp.searchsorted, signature="(n),(n)->(n)")(jnp.sort(ids), ids)
         data = data._replace(segment_ids=ranks.astype(jnp.int32))
     return call.replace(data=data)
+
+
+def result_types(call: Call) -> Any:
+    """A dense bias that lacks an axis of tokens gets a gradient for each example, head and token.
+
+    That takes linear memory, and keeps each of the kernels' sums short and to one owner.
+    """
+    types = call.result_types()
+    if not call.is_backward or types.dense_bias is None:
+        return types
+    *_, queries, _, _, keys = types.dense_bias.shape
+    if 1 not in (queries, keys):
+        return types
+    tokens = (1, 1, queries, 1, 1, call.extents["*keys"][-1] if queries == 1 else 1)
+    shape = (*call.batch, call.extents["heads"], *tokens)
+    return types._replace(dense_bias=types.dense_bias.update(shape=shape))
