@@ -43,5 +43,5 @@ def rows(rounds: int) -> Iterator[list[str]]:
             )
             check_agreement(f"jax.nn with {name}", *floats)
             theirs, ours = timing.race(programs, rounds).values()
-            ratios.append(f"{theirs.median / ours.median:.2f}")
+            ratios.append(f"{theirs.over(ours):.2f}")
         yield [name, *ratios]

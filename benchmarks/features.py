@@ -51,5 +51,5 @@ def rows(rounds: int) -> Iterator[list[str]]:
         }
         times = timing.race(programs, rounds)
         for feature in features:
-            ratios = [times[feature, m].median / times["plain", m].median for m in timing.MODES]
+            ratios = [times[feature, m].over(times["plain", m]) for m in timing.MODES]
             yield [name, feature, *(f"{ratio:.2f}" for ratio in ratios)]

@@ -48,5 +48,5 @@ def rows(rounds: int) -> Iterator[list[str]]:
                 if mode == "forward":
                     check_agreement(names[0], *(run() for run in programs.values()))
                 first, second = timing.race(programs, rounds).values()
-                ratios.append(f"{first.median / second.median:.2f}")
+                ratios.append(f"{first.over(second):.2f}")
             yield [*names, backend, *ratios]

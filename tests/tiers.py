@@ -2,7 +2,7 @@
 
 Nearly all of the suite's time is compilation, and each back end compiles a case anew, but for the
 CPU's instruction sets. So a test that has several cases runs each on those, and on one other back
-end in turn. `make test-slow` has the other pairings.
+end in turn. In a long list, every second case does. `make test-slow` has the other pairings.
 """
 
 import re
@@ -15,6 +15,7 @@ import pytest
 QUICK = [
     r"ops/test_windowed.py::test_(feature|head_dim)",
     r"ops/test_(neighborhood|self_referential).py::test_every_feature_at_once",
+    r"ops/test_patterns.py::test_feature.*all of them",
     r"ops/test_(errors|dropout)",
     r"backends/test_(handlers|frames)",
     r"layers/test_(linen|self_referential)",
@@ -25,35 +26,45 @@ QUICK = [
 
 # Whole programs, and further sizes of what a cheaper test covers.
 SLOW = [
-    r"ops/test_sweep.py::test_many",
+    r"ops/test_(sweep|drop_ins).py::test_many",
+    r"ops/test_neighborhood.py::test_several_panels",
+    r"ops/test_upstream.py.*(xla|cuda)",
     r"test_notebooks.py::test_a_notebook_runs",
     r"cli/test_demo.py::test_all_three_models_learn",
     r"cli/test_doctor.py::test_a_platform",
     r"devices/test_two_processes",
-    r"devices/test_sharding.py::test_gradients_of_gradients\[Auto",
-    r"backends/test_export.py::test_(a_second_process|importing)",
-    r"ops/test_upstream.py.*(xla|cuda)",
+    r"devices/test_sharding.py::test_gradients_of_gradients",
+    r"backends/test_export.py::test_(a_second_process|importing|a_symbolic_batch.xla)",
+    r"backends/test_checking_modes.py::test_masked_batches_leak_no_tracer.xla",
+    r"backends/test_transformations.py::test_(with_xla_opt|the_xla_back_end_holds|new_masks.*xla)",
     r"cuda/test_build.py::test_the_(most_demanding|recurrence_compiles)",
     r"cuda/test_for_an_h100.py::test_the_speed_tables",
     r"cuda/test_speed_tables.py::test_a_problem_that_fails",
-    r"emulator/test_command.py::test_a_module",
-    r"models/test_nat.py::test_the_published_sizes",
+    r"emulator/test_command.py::test_a_(module|missing)",
+    r"masked/test_batch.py::test_numpy_examples_never_reach",
+    r"models/test_longformer.py::test_a_batch_that_is_split",
+    r"models/test_nat.py::test_(the_published_sizes|images_of_different_sizes)",
     r"models/test_training.py::test_train_save_and_restore",
 ]
 
 # Many sizes, or many ways, of one thing. `make test` takes every third case.
 SAMPLED = [
     r"ops/test_windowed.py::test_(length|wide_or_many_heads)",
-    r"ops/test_neighborhood.py::test_several_panels",
+    r"ops/test_neighborhood.py::test_every_feature_at_once",
     r"ops/test_known_values.py::test_a_sequence_cut_anywhere",
     r"ops/test_packed.py::test_against_the_reference",
-    r"cuda/test_kernels.py::test_(a_key_head_sums|chips_with_little)",
+    r"cli/test_bench.py::test_only_pairs",
+    r"cuda/test_build.py::test_what_is_built",
+    r"cuda/test_kernels.py::test_(each_kernel|long_reductions|a_key_head_sums|chips_with_little)",
     r"cuda/test_recurrence.py::test_head_size",
-    r"backends/test_derivatives.py::test_(gradients_of_gradients|forward_mode_over)",
-    r"backends/test_memory.py::test_ten_times",
-    r"backends/test_transformations.py::test_(with_xla_opt|the_xla_back_end_holds|nested_vmap)",
     r"backends/test_checking_modes.py::test_models_train",
-    r"layers/test_transformations.py::test_(per_example|without_jit)",
+    r"backends/test_derivatives.py::test_(gradients_of_gradients|forward_mode)",
+    r"backends/test_memory.py::test_ten_times",
+    r"backends/test_selection.py::test_float64",
+    r"backends/test_transformations.py::test_nested_vmap",
+    r"devices/test_sequence_parallel.py::test_(slices_equal|on_cuda)",
+    r"devices/test_sharding.py::test_what_broadcasts",
+    r"layers/test_transformations.py::test_(per_example|without_jit|scan_and_remat)",
     r"masked/test_batched.py::test_transformations",
     r"masked/test_models.py::test_on_token_ids",
 ]
@@ -90,7 +101,8 @@ def _waits(item, turn, cases, backends):
         return False
     if "cuda-default" not in backends:
         return _backend_of(item) == "xla" and turn % min(cases, 3) > 0
-    return cases > 2 and _backend_of(item) != _TAKING_TURNS[turn % 3]
+    is_left_out = cases > 20 and turn % 2 == 1
+    return is_left_out or (cases > 2 and _backend_of(item) != _TAKING_TURNS[turn % 3])
 
 
 def mark(items):

@@ -41,9 +41,7 @@ def random_call(random):
     return inputs, options
 
 
-@settings(max_examples=settings().max_examples * 3 // 2)
-@given(generators)
-def test_it_equals_jax_nns_in_every_argument_and_gradient(random):
+def assert_equals_jax_nns(random):
     inputs, options = random_call(random)
 
     def step(attention, inputs, cotangent):
@@ -67,6 +65,18 @@ def test_it_equals_jax_nns_in_every_argument_and_gradient(random):
             # A scalar's gradient sums the rounding of every pair.
             tolerance = 2e-5 if np.size(b) > 1 else 1e-3
             np.testing.assert_allclose(a, b, rtol=2e-5, atol=tolerance, strict=True, err_msg=target)
+
+
+@settings(max_examples=6)
+@given(generators)
+def test_it_equals_jax_nns_in_every_argument_and_gradient(random):
+    assert_equals_jax_nns(random)
+
+
+@settings(max_examples=3 * settings().max_examples)
+@given(generators)
+def test_many_more_calls_equal_jax_nns(random):
+    assert_equals_jax_nns(random)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(3, 0), (0, 3)])

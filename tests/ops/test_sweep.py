@@ -33,7 +33,7 @@ def test_many(kind, random):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=2)
+@settings(max_examples=1)
 @given(generators)
-def test_a_few(kind, random):
+def test_one(kind, random):
     check_everywhere(KINDS[kind](random))

@@ -75,6 +75,11 @@ def matmul(side: int = MATMUL_SIDE, dtype: str = "float32") -> Program:
 class Timing(NamedTuple):
     median: float  # seconds
     spread: float  # the interquartile range, as a share of the median
+    rounds: tuple[float, ...] = ()  # as they were taken
+
+    def over(self, other: "Timing") -> float:
+        """The median of the ratios within each round, which a machine's drift moves the least."""
+        return statistics.median(a / b for a, b in zip(self.rounds, other.rounds, strict=True))
 
     def __format__(self, milliseconds: str) -> str:
         return f"{self.median * 1e3:{milliseconds}} ±{self.spread / 2:.0%}"
@@ -92,7 +97,7 @@ def race(programs: Mapping[Name, Callable[[], Any]], rounds: int) -> dict[Name, 
     timings = {}
     for name, seconds in samples.items():
         low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
-        timings[name] = Timing(median, (high - low) / median)
+        timings[name] = Timing(median, (high - low) / median, tuple(seconds))
     return timings
 
 
@@ -107,4 +112,4 @@ def race_queued(runs: Mapping[Name, Callable[[int], Any]], rounds: int) -> dict[
     """Like `race`, for functions that queue a number of runs and wait for them. Times one."""
     counts = {name: _runs_to_queue(run) for name, run in runs.items()}
     times = race({name: functools.partial(run, counts[name]) for name, run in runs.items()}, rounds)
-    return {name: t._replace(median=t.median / counts[name]) for name, t in times.items()}
+    return {name: Timing(t.median / counts[name], t.spread) for name, t in times.items()}
