@@ -47,7 +47,7 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     matmul_rate = 2 * side**3 / times["matmul"].median
 
     def result(backend: str, mode: str) -> dict[str, Any]:
-        seconds, spread = times[backend, mode]
+        seconds, spread, _ = times[backend, mode]
         flops = problem.flops * (problems.TRAINING_FLOPS if mode == "training" else 1)
         return {
             "backend": backend,
