@@ -2,7 +2,7 @@
 
 Nearly all of the suite's time is compilation, and each back end compiles a case anew, but for the
 CPU's instruction sets. So a test that has several cases runs each on those, and on one other back
-end in turn. In a long list, every second case does. `make test-slow` has the other pairings.
+end in turn. `make test-slow` has the other pairings.
 """
 
 import re
@@ -28,7 +28,7 @@ QUICK = [
 SLOW = [
     r"ops/test_(sweep|drop_ins).py::test_many",
     r"ops/test_neighborhood.py::test_several_panels",
-    r"ops/test_upstream.py.*(xla|cuda)",
+    r"ops/test_upstream.py(?!.*strided).*(xla|cuda)",
     r"test_notebooks.py::test_a_notebook_runs",
     r"cli/test_demo.py::test_all_three_models_learn",
     r"cli/test_doctor.py::test_a_platform",
@@ -101,8 +101,7 @@ def _waits(item, turn, cases, backends):
         return False
     if "cuda-default" not in backends:
         return _backend_of(item) == "xla" and turn % min(cases, 3) > 0
-    is_left_out = cases > 20 and turn % 2 == 1
-    return is_left_out or (cases > 2 and _backend_of(item) != _TAKING_TURNS[turn % 3])
+    return cases > 2 and _backend_of(item) != _TAKING_TURNS[turn % 3]
 
 
 def mark(items):
