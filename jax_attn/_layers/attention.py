@@ -11,7 +11,7 @@ from jax import Array
 
 from jax_attn._core import checks
 from jax_attn._core.checks import Arguments
-from jax_attn._core.sharding import dot_like_input
+from jax_attn._core.sharding import dot_like_input, repeat_heads
 from jax_attn._dispatch import selection
 from jax_attn._dispatch.calls import BackendName
 from jax_attn._dispatch.preconditions import Preconditions
@@ -146,10 +146,8 @@ class AttentionMixin:
             return parameters.projections[prefix + role](inputs[prefix + role])
 
         key, value = project("key"), project("value")
-        if prefix == "context_":  # it has no queries, and the transform takes some
-            query = jnp.repeat(key, self.num_heads // key.shape[-2], axis=-2)
-        else:
-            query = project("query")
+        # A context with its own projections has no queries, and the transform takes some.
+        query = repeat_heads(key, -2, self.num_heads) if prefix == "context_" else project("query")
         if self.qk_transform is not None:
             query, key = apply_transform(self.qk_transform, query, key, positions, real)
         return query, key, value

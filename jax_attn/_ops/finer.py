@@ -14,6 +14,7 @@ from jax import Array
 
 from jax_attn._core import dropout
 from jax_attn._core.checks import Shape
+from jax_attn._core.sharding import repeat_heads
 from jax_attn._ops.attention import Attention
 
 
@@ -48,9 +49,7 @@ def as_heads(call: Attention) -> Attention:
         query = _move(query, ratio, axis, query.ndim - 2)
 
     def repeated(x: Array | None) -> Array | None:
-        if x is None:
-            return None
-        return jax.lax.collapse(jnp.broadcast_to(x[:, None], (len(x), each, *x.shape[1:])), 0, 2)
+        return None if x is None else repeat_heads(x, -x.ndim, call.heads * each)
 
     seeds = call.dropout_seeds
     if seeds is not None:
