@@ -6,6 +6,7 @@
 
 #include "common/buffers.h"
 #include "common/local_attention.h"
+#include "common/products.h"
 #include "common/self_referential.h"
 #include "common/step.h"
 
@@ -24,6 +25,9 @@ LocalTangent read_local_tangent(const CallBuffers& source, const AxisRules& rule
                                 const ScoreRule& score);
 LocalStep read_local_step(const CallBuffers& source, const AxisRules& rules, const ScoreRule& score,
                           const StepRule& rule);
+Product read_qk(const CallBuffers& source, const AxisRules& rules, const ProductRule& rule);
+Product read_av(const CallBuffers& source, const AxisRules& rules, const ProductRule& rule);
+Product read_avt(const CallBuffers& source, const AxisRules& rules, const ProductRule& rule);
 SelfReferentialForward read_self_referential_forward(const CallBuffers& source,
                                                      const RecurrenceRule& rule);
 SelfReferentialBackward read_self_referential_backward(const CallBuffers& source,

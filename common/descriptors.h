@@ -24,6 +24,11 @@
   FIELD(uint32_t, dropout_threshold) /* random words below it are dropped */ \
   FIELD(float, dropout_gain)         /* multiplies the weights that stay */
 
+// What a product does to its sums. See products.h.
+#define JAX_ATTN_FIELDS_ProductRule(FIELD) \
+  FIELD(float, scale)                      \
+  FIELD(float, fill) /* the score of a slot whose query sees no key there */
+
 // How a GPU chooses its kernels.
 #define JAX_ATTN_FIELDS_LaunchRule(FIELD)             \
   FIELD(bool, exact_float32) /* TF32 is not enough */ \
@@ -47,6 +52,7 @@
 #define JAX_ATTN_DESCRIPTORS(DESCRIPTOR) \
   DESCRIPTOR(AxisRule)                   \
   DESCRIPTOR(ScoreRule)                  \
+  DESCRIPTOR(ProductRule)                \
   DESCRIPTOR(LaunchRule)                 \
   DESCRIPTOR(StepRule)                   \
   DESCRIPTOR(RecurrenceRule)             \

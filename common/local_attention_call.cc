@@ -41,12 +41,9 @@ void check(const LocalAttention& p) {
           "length 1");
 }
 
-LocalAttention read_problem(Buffers& buffers, const AxisRules& rules, const ScoreRule& score) {
-  LocalAttention p{};
-  buffers.take(p.inputs);
-  buffers.take(p.data);
+// Completes and checks a problem whose operands have been taken.
+void read_sizes(const Buffers& buffers, const AxisRules& rules, LocalAttention& p) {
   std::copy(rules.begin(), rules.end(), p.rules);
-  p.score = score;
   p.element = buffers.element();
   p.examples = buffers.examples();
   p.heads = buffers.groups() * buffers.extent("heads");
@@ -58,6 +55,14 @@ LocalAttention read_problem(Buffers& buffers, const AxisRules& rules, const Scor
   buffers.read_grid("*keys", p.keys);
   buffers.read_grid("*bias_shape", p.bias_shape);
   check(p);
+}
+
+LocalAttention read_problem(Buffers& buffers, const AxisRules& rules, const ScoreRule& score) {
+  LocalAttention p{};
+  buffers.take(p.inputs);
+  buffers.take(p.data);
+  p.score = score;
+  read_sizes(buffers, rules, p);
   p.dense_bias_layout = buffers.pair_layout("dense_bias");
   p.dense_mask_layout = buffers.pair_layout("dense_mask");
   return p;
@@ -66,6 +71,45 @@ LocalAttention read_problem(Buffers& buffers, const AxisRules& rules, const Scor
 void check_tiled(const LocalAttention& p, const void* remainder) {
   require(!p.inputs.cached_key && !p.inputs.cached_value, "only a step takes a cache");
   require(!remainder || p.element != Element::kFloat32, "float32 has no remainder");
+}
+
+JAX_ATTN_ARRAYS(ProductData, const, JAX_ATTN_PRODUCT_DATA);
+JAX_ATTN_ARRAYS(QkInputs, const, JAX_ATTN_QK_INPUTS);
+JAX_ATTN_ARRAYS(QkResults, , JAX_ATTN_QK_RESULTS);
+JAX_ATTN_ARRAYS(AvInputs, const, JAX_ATTN_AV_INPUTS);
+JAX_ATTN_ARRAYS(AvResults, , JAX_ATTN_AV_RESULTS);
+JAX_ATTN_ARRAYS(AvtInputs, const, JAX_ATTN_AVT_INPUTS);
+JAX_ATTN_ARRAYS(AvtResults, , JAX_ATTN_AVT_RESULTS);
+
+// Fills `inputs` and `results`, and returns the product without them.
+template <class Inputs, class Results>
+Product read_product(const CallBuffers& source, const AxisRules& rules, const ProductRule& rule,
+                     Inputs& inputs, Results& results) {
+  Buffers buffers(source, Inputs::kCount + ProductData::kCount, Results::kCount);
+  ProductData data;
+  buffers.take(inputs);
+  buffers.take(data);
+  buffers.take(results);
+  buffers.define("value_dim", buffers.extent("head_dim"));
+
+  Product call{};
+  LocalAttention& p = call.problem;
+  p.data.anchors = data.anchors;
+  p.data.token_mask = data.token_mask;
+  p.data.segment_ids = data.segment_ids;
+  p.data.dilations = data.dilations;
+  p.score.scale = rule.scale;
+  p.score.dropout_gain = 1;
+  read_sizes(buffers, rules, p);
+  call.fill = rule.fill;
+  call.slots = 1;
+  for (int a = 0; a < kAxes; ++a) {
+    call.slots *= window_span(rules[a]);
+    require(call.slots < 1 << 30, "a window must have fewer than 2^30 slots");
+    call.spans[a] = static_cast<int32_t>(window_span(rules[a]));
+  }
+  require(call.slots == buffers.extent("slots"), "there must be a slot for each place in a window");
+  return call;
 }
 
 }  // namespace
@@ -135,6 +179,36 @@ LocalTangent read_local_tangent(const CallBuffers& source, const AxisRules& rule
   require(call.changes.lse || p.examples * p.query_count() == 0,
           "a tangent call gives the log-sum-exp's tangent too");
   check_tiled(p, call.saved.remainder);
+  return call;
+}
+
+Product read_qk(const CallBuffers& source, const AxisRules& rules, const ProductRule& rule) {
+  QkInputs inputs;
+  QkResults results;
+  Product call = read_product(source, rules, rule, inputs, results);
+  call.problem.inputs.query = inputs.query;
+  call.problem.inputs.key = inputs.key;
+  call.result = results.scores;
+  return call;
+}
+
+Product read_av(const CallBuffers& source, const AxisRules& rules, const ProductRule& rule) {
+  AvInputs inputs;
+  AvResults results;
+  Product call = read_product(source, rules, rule, inputs, results);
+  call.problem.inputs.key = inputs.value;
+  call.weights = inputs.weights;
+  call.result = results.out;
+  return call;
+}
+
+Product read_avt(const CallBuffers& source, const AxisRules& rules, const ProductRule& rule) {
+  AvtInputs inputs;
+  AvtResults results;
+  Product call = read_product(source, rules, rule, inputs, results);
+  call.problem.inputs.query = inputs.query;
+  call.weights = inputs.weights;
+  call.result = results.out;
   return call;
 }
 

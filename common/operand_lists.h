@@ -45,6 +45,34 @@
   ARRAY(void, out, kActivation, kRequired, "*queries heads value_dim") \
   ARRAY(float, lse, kSum, kOptional, "*queries heads")
 
+#define JAX_ATTN_QK_INPUTS(ARRAY) \
+  ARRAY(void, query, kActivation, kRequired, "*queries heads head_dim") \
+  ARRAY(void, key, kActivation, kRequired, "*keys kv_heads head_dim")
+
+#define JAX_ATTN_PRODUCT_DATA(ARRAY) \
+  ARRAY(Anchor, anchors, kInt32, kOptional, "3 4") \
+  ARRAY(uint8_t, token_mask, kBool, kOptional, "*keys") \
+  ARRAY(int32_t, segment_ids, kInt32, kOptional, "*keys") \
+  ARRAY(int32_t, dilations, kInt32, kOptional, "heads 3")
+
+#define JAX_ATTN_QK_RESULTS(ARRAY) \
+  ARRAY(float, scores, kSum, kRequired, "*queries heads slots")
+
+#define JAX_ATTN_AV_INPUTS(ARRAY) \
+  ARRAY(void, value, kActivation, kRequired, "*keys kv_heads head_dim") \
+  ARRAY(float, weights, kSum, kRequired, "*queries heads slots")
+
+#define JAX_ATTN_AV_RESULTS(ARRAY) \
+  ARRAY(void, out, kActivation, kRequired, "*queries heads head_dim")
+
+#define JAX_ATTN_AVT_INPUTS(ARRAY) \
+  ARRAY(void, query, kActivation, kRequired, "*queries heads head_dim") \
+  ARRAY(float, weights, kSum, kRequired, "*queries heads slots") \
+  ARRAY(void, outline, kActivation, kRequired, "*keys kv_heads 0")
+
+#define JAX_ATTN_AVT_RESULTS(ARRAY) \
+  ARRAY(void, out, kActivation, kRequired, "*keys kv_heads head_dim")
+
 #define JAX_ATTN_SELF_REFERENTIAL_INPUTS(ARRAY) \
   ARRAY(void, x, kActivation, kRequired, "length heads dim") \
   ARRAY(float, weights, kSum, kRequired, "heads dim columns") \

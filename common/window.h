@@ -72,7 +72,13 @@ class Window {
     return {greater(lesser(first - behind_, members - at_edges_), 0), is_causal_ ? rank + 1 : end};
   }
 
-  // The inverse: the queries that see a key.
+  // The rank that a query's first slot stands for, and then key `first + c` has slot `c`. A window
+  // that an edge cuts has no key there, and one that shifts always has.
+  JAX_ATTN_INLINE int32_t first_slot(int32_t rank, int32_t members) const {
+    return at_edges_ ? keys(rank, members).begin : rank - behind_;
+  }
+
+  // The inverse of `keys`: the queries that see a key.
   JAX_ATTN_INLINE Range queries(int32_t rank, int32_t members) const {
     const int32_t stride = stride_.value();
     // The windows at either edge stay put for more queries than the others do.

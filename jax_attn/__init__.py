@@ -10,6 +10,7 @@ from jax_attn._ops.cache import Cache
 from jax_attn._ops.dot_product import dot_product_attention
 from jax_attn._ops.export import export_checks
 from jax_attn._ops.flax_attention import attention_fn
+from jax_attn._ops.halves import neighborhood_av, neighborhood_qk, windowed_av, windowed_qk
 from jax_attn._ops.merging import merge_attentions
 from jax_attn._ops.neighborhood import neighborhood_attention
 from jax_attn._ops.rotary import rotary
@@ -39,6 +40,8 @@ __all__ = [
     "merge_attentions",
     "models",
     "neighborhood_attention",
+    "neighborhood_av",
+    "neighborhood_qk",
     "pack",
     "plot",
     "reference",
@@ -47,4 +50,6 @@ __all__ = [
     "to_torch_weights",
     "unpack",
     "windowed_attention",
+    "windowed_av",
+    "windowed_qk",
 ]

@@ -24,9 +24,11 @@ _ELEMENTS = {
 
 
 def _lists(kernel: Kernel) -> Iterator[str]:
-    for role in ("inputs", "data", "results", "saved", "cotangents"):
+    saved = () if kernel.bilinear else ("saved", "cotangents")
+    for role in ("inputs", "data", "results", *saved):
         group = getattr(kernel, "results" if role == "saved" else role)
-        lines = [f"#define JAX_ATTN_{kernel.name.upper()}_{role.upper()}(ARRAY)"]
+        owner = "product" if kernel.bilinear and role == "data" else kernel.name
+        lines = [f"#define JAX_ATTN_{owner.upper()}_{role.upper()}(ARRAY)"]
         for name, operand in zip(group._fields, declared(group), strict=True):
             element, kind = operand.struct or _ELEMENTS[operand.dtype], operand.dtype.capitalize()
             presence = "kOptional" if name in group._field_defaults else "kRequired"
@@ -43,7 +45,7 @@ def text() -> str:
         "// clang-format off\n"
         "#pragma once\n"
     )
-    return "\n".join([heading, *(each for kernel in KERNELS for each in _lists(kernel))])
+    return "\n".join([heading, *dict.fromkeys(each for k in KERNELS for each in _lists(k))])
 
 
 def main() -> None:

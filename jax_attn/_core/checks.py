@@ -60,6 +60,14 @@ def number(name: str, value: object, remedy_if_traced: str = "") -> float:
     return float(value)
 
 
+def any_float(name: str, value: object) -> float:
+    """Like `number`, but it also takes infinities and NaN."""
+    value = _static(name, value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return math.nan if math.isnan(value) else value  # one object, or no cache would find it
+    return number(name, value)
+
+
 def is_sequence(value: object) -> bool:
     if isinstance(value, np.ndarray | Array):
         return value.ndim == 1

@@ -38,6 +38,7 @@ class Xla:
                 "forward": self._forward,
                 "backward": self._backward,
                 "tangent": self._tangent,
+                "product": self._product,
             }
             results = passes[call.way](call)
         return sharding.vary_alike((call.inputs[0], results))[1]
@@ -48,6 +49,13 @@ class Xla:
         # The backward pass reads no residual, so XLA removes these zeros.
         unread = jax.tree.map(jnp.zeros_like, call.result_types()[2:])
         return kernel.results(first, kernel.encode(second), *unread)
+
+    def _product(self, call: Call) -> Any:
+        (result,) = call.result_types()
+        if any(x.size == 0 for x in call.inputs[:2]) or result.size == 0:
+            return call.kernel.results(jnp.zeros(result.shape, result.dtype))
+        (sums,) = call.kernel.in_jax(call.inputs, call.data, call.spec)
+        return call.kernel.results(sums.astype(result.dtype))
 
     def _backward(self, call: Call) -> Any:
         def used(inputs: Any) -> Any:

@@ -13,7 +13,7 @@ from jax_attn._dispatch.operands import Extents, Operand, batch_of, declared, ex
 from jax_attn._native.partitioning import Partition
 
 BackendName = Literal["cpu", "cuda", "xla"]
-Way = Literal["forward", "backward", "tangent"]
+Way = Literal["forward", "backward", "tangent", "product"]
 
 STATIC = {"static": True}
 
@@ -29,9 +29,24 @@ class Adapter(NamedTuple):
     has_tangent: bool = False
 
 
+class Bilinear(NamedTuple):
+    """The derivatives of a *product*: a kernel whose one result is linear in its first two inputs.
+
+    Attributes:
+        without_constant: Maps a spec to that of the same product with nothing added to its result.
+        transpose: Maps `(call, position of an input, the result's cotangent)` to the call of the
+            product that gives that input's gradient. Of that input it reads only the type.
+    """
+
+    without_constant: Callable[[Any], Any]
+    transpose: Callable[["Call", int, Array], "Call"]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
     """A function from `inputs` and `data`, under a hashable spec, to two differentiable outputs.
+
+    A `bilinear` kernel has one output, one pass and no `cotangents`.
 
     Attributes:
         inputs: The group that has gradients. Its first array has heads, and the whole batch.
@@ -54,16 +69,21 @@ class Kernel:
     results: Any
     cotangents: Any
     token_axes: tuple[str, ...]
-    in_jax: Callable[..., tuple[Array, Array]]
+    in_jax: Callable[..., tuple[Array, ...]]
     adapters: Mapping[str, Adapter]
     has_residuals: Callable[[Any], bool] = lambda inputs: True
     result_extents: Callable[[Extents, Any], Extents] = lambda extents, spec: {}
     encode: Callable[[Array], Array] = lambda x: x
     decode: Callable[[Array], Array] = lambda x: x
     encode_tangent: Callable[[Array], Array] = lambda x: x
+    bilinear: Bilinear | None = None
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def ways(self) -> tuple[Way, ...]:
+        return ("product",) if self.bilinear else ("forward", "backward", "tangent")
 
     def pass_name(self, way: Way) -> str:
         return f"{self.name}_attention_{way}"
@@ -109,6 +129,8 @@ class Call:
 
     @property
     def way(self) -> Way:
+        if self.kernel.bilinear:
+            return "product"
         return "backward" if self.is_backward else "tangent" if self.is_tangent else "forward"
 
     @property

@@ -4,6 +4,8 @@ The `"xla"` back end is plain JAX, and is differentiated as such when it is aske
 Every other call goes through a forward and a backward primitive under one `jax.custom_vjp`.
 That refuses forward mode, so within `forward_mode` the forward primitive is bound bare. Its
 derivative is a tangent primitive, whose transpose is the backward one.
+
+Products are each other's derivatives, so their primitives are always bound bare.
 """
 
 import contextlib
@@ -42,23 +44,31 @@ def forward_mode() -> Iterator[None]:
         yield
 
 
-def run_kernel(
+def make_call(
     kernel: Kernel, inputs: Any, data: Any, spec: Hashable, operation: str, backend: str | None
-) -> Outputs:
+) -> Call:
     inputs, data = sharding.vary_alike((inputs, data))
     backend = settled(backend, inputs[0].dtype)
-    call = Call(inputs, data, kernel, spec, operation, backend, matmul_precision())
+    return Call(inputs, data, kernel, spec, operation, backend, matmul_precision())
+
+
+def run_product(call: Call) -> Array:
+    (result,) = _forward(call.replace(head_shards=_split(call).head_shards))
+    return checkpoint_name(result, call.operation)
+
+
+def run_kernel(call: Call) -> Outputs:
     split = _split(call)
     # Within a shard_map, JAX mistypes what is saved while the Explicit axes are hidden. The
     # custom_vjp saves nothing there.
-    if backend == XLA.name and not (split.mesh.manual_axes and split.mesh.explicit_axes):
+    if call.backend == XLA.name and not (split.mesh.manual_axes and split.mesh.explicit_axes):
         # The primitive waits for known sizes, which `batched` will give it.
         results = _forward(call, XLA.run if call.has_known_sizes else primitives.bind)
-        return _outputs(call, checkpoint_name(results, operation))
+        return _outputs(call, checkpoint_name(results, call.operation))
     call = call.replace(head_shards=split.head_shards)
     if _in_forward_mode.value:
         return _outputs(call, _forward(call))
-    return _differentiable(inputs, call.replace(inputs=None))
+    return _differentiable(call.inputs, call.replace(inputs=None))
 
 
 def _split(call: Call) -> sharding.Split:

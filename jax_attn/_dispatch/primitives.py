@@ -111,6 +111,30 @@ def _differentiate(leaves: Sequence[Any], tangents: Sequence[Any], *, tree: Any)
     return _bind_flat(leaves, tree), changes
 
 
+def _push_product_forward(leaves: Sequence[Any], tangents: Sequence[Any], *, tree: Any) -> Any:
+    """The product rule. Each term is the same kernel again, and so are all higher derivatives."""
+    call, given = tree.unflatten(leaves), tree.unflatten(tangents).inputs
+    linear = call.replace(spec=call.kernel.bilinear.without_constant(call.spec))
+    terms = [
+        bind(linear.replace(inputs=call.inputs._replace(**{name: tangent})))[0]
+        for name, tangent in zip(given._fields[:2], given, strict=False)
+        if not isinstance(tangent, ad.Zero)
+    ]
+    (result,) = bind(call)
+    zero = ad.Zero(jax.typeof(result).to_tangent_aval())
+    return [result], [functools.reduce(jnp.add, terms) if terms else zero]
+
+
+def _transpose_product(given: Sequence[Any], *leaves: Any, tree: Any) -> list[Any]:
+    results: list[Any] = [None] * len(leaves)
+    if not isinstance(given[0], ad.Zero):
+        (moving,) = (i for i in range(2) if ad.is_undefined_primal(leaves[i]))
+        call = tree.unflatten(x.aval if ad.is_undefined_primal(x) else x for x in leaves)
+        transposed = call.kernel.bilinear.transpose(call, moving, given[0])
+        (results[moving],) = bind(sharding.vary_alike(transposed))
+    return results
+
+
 def _partition(context: mlir.LoweringRuleContext, call: Call) -> partitioning.Partition:
     first, extents = call.inputs[0], call.extents
     if first.size == 0 or any(
@@ -142,9 +166,10 @@ def _primitive(name: str, way: Way) -> Primitive:
     primitive.def_impl(_run_eagerly)
     primitive.def_abstract_eval(_evaluate_abstractly)
     batching.fancy_primitive_batchers[primitive] = _batch
-    ad.primitive_jvps[primitive] = _push_forward if way == "forward" else _differentiate
-    if way == "tangent":
-        ad.primitive_transposes[primitive] = _transpose
+    derivatives = {"forward": _push_forward, "product": _push_product_forward}
+    ad.primitive_jvps[primitive] = derivatives.get(way, _differentiate)
+    if transpose := {"tangent": _transpose, "product": _transpose_product}.get(way):
+        ad.primitive_transposes[primitive] = transpose
     for platform in ("cpu", "cuda", None):
         lower = functools.partial(_lower, platform or "another platform")
         mlir.register_lowering(primitive, lower, platform=platform)

@@ -18,14 +18,13 @@ from jax.typing import ArrayLike
 from jax_attn._core import checks, dropout
 from jax_attn._core.checks import UNBOUNDED, Shape
 from jax_attn._core.dtypes import sum_dtype
-from jax_attn._core.sharding import stack
 from jax_attn._dispatch import selection
 from jax_attn._dispatch.calls import STATIC
-from jax_attn._dispatch.differentiation import run_kernel
-from jax_attn._dispatch.operands import AXES
+from jax_attn._dispatch.differentiation import make_call, run_kernel
 from jax_attn._kernels import LOCAL
-from jax_attn._kernels.local.operands import Anchor, Axis, LocalData, LocalInputs, LocalSpec
+from jax_attn._kernels.local.operands import Anchor, LocalData, LocalInputs, LocalSpec
 from jax_attn._kernels.local.scoring import Scoring
+from jax_attn._ops.grid import Grid
 from jax_attn._ops.patterns import NeighborhoodPattern, WindowPattern
 
 # The output, or with `return_lse` that and the log-sum-exp.
@@ -224,15 +223,6 @@ def check_token_mask(token_mask: Any, shape: Shape) -> Array | None:
     return checks.mask("token_mask", token_mask, shape, "[*batch, *tokens]", _TOKEN_MASK_REMEDY)
 
 
-def _anchor_table(anchors: Sequence[Anchor], call: Attention) -> Array | None:
-    """Stacks the anchors, or returns None for a fixed whole grid. `batched` sets symbolic sizes."""
-    is_constant = all(isinstance(field, int) for anchor in anchors for field in anchor)
-    if is_constant and list(anchors) == list(map(Anchor.whole, call.queries, call.keys)):
-        return None
-    anchors = [*[Anchor.whole(1, 1)] * (AXES - len(anchors)), *anchors]
-    return stack([stack([jnp.asarray(x, jnp.int32) for x in anchor], -1) for anchor in anchors], -2)
-
-
 def attend(
     operation: str,
     call: Attention,
@@ -245,54 +235,40 @@ def attend(
 
     `anchors` has one entry for each token axis, whose fields are scalars or `[*batch]`.
     """
-    batch_rank, missing = len(call.batch), AXES - call.token_axes
-
-    def on_grid(x: Any, at: int = batch_rank) -> Any:
-        return None if x is None else jnp.expand_dims(x, range(at, at + missing))
-
-    def over_batch(x: Any, own_rank: int) -> Any:
-        return None if x is None else jnp.expand_dims(x, range(batch_rank + own_rank - x.ndim))
-
-    def on_both_grids(x: Any) -> Any:
-        return on_grid(on_grid(x, at=batch_rank + 2), at=batch_rank + 1)
+    grid = Grid(len(call.batch), call.queries, call.keys)
 
     def widened(x: Any) -> Any:
         return None if x is None else x.astype(sum_dtype(call.query.dtype))
 
     global_query, global_key, global_value = sequence.global_qkv or (None, None, None)
     inputs = LocalInputs(
-        query=on_grid(call.query),
-        key=on_grid(call.key),
-        value=on_grid(call.value),
-        global_query=on_grid(global_query),
-        global_key=on_grid(global_key),
-        global_value=on_grid(global_value),
+        query=grid.widen(call.query),
+        key=grid.widen(call.key),
+        value=grid.widen(call.value),
+        global_query=grid.widen(global_query),
+        global_key=grid.widen(global_key),
+        global_value=grid.widen(global_value),
         additional_keys=call.additional.keys,
         additional_values=call.additional.values,
-        bias=over_batch(on_grid(widened(call.by_head.relative_bias), at=1), 4),
-        sinks=over_batch(widened(call.by_head.sinks), 1),
-        dense_bias=on_both_grids(widened(sequence.bias)),
+        bias=grid.over_batch(grid.widen(widened(call.by_head.relative_bias), at=1), 4),
+        sinks=grid.over_batch(widened(call.by_head.sinks), 1),
+        dense_bias=grid.widen_pairs(widened(sequence.bias)),
         cached_key=past.keys,
         cached_value=past.values,
     )
-    dilations = map(pattern.dilation_of, range(call.heads))
-    steps = [(*[1] * missing, *(min(d, UNBOUNDED) for d in head)) for head in dilations]
-    spec = LocalSpec(
-        (*[Axis()] * missing, *pattern.axes()), tuple(sorted(set(steps))), call.scoring, past.prefix
-    )
+    geometry, dilations = grid.geometry(pattern, call.heads)
+    spec = LocalSpec(geometry.axes, geometry.dilations, call.scoring, past.prefix)
     data = LocalData(
-        anchors=over_batch(_anchor_table(anchors, call), 2),
-        token_mask=on_grid(call.token_mask),
-        segment_ids=on_grid(sequence.segment_ids),
-        global_mask=on_grid(sequence.global_mask),
+        anchors=grid.anchors(anchors),
+        token_mask=grid.widen(call.token_mask),
+        segment_ids=grid.widen(sequence.segment_ids),
+        global_mask=grid.widen(sequence.global_mask),
         additional_mask=call.additional.mask,
         dropout_seeds=call.dropout_seeds,
-        dilations=over_batch(jnp.asarray(steps, jnp.int32), 2) if len(spec.dilations) > 1 else None,
-        dense_mask=on_both_grids(sequence.mask),
-        key_ranges=on_grid(sequence.key_range),
+        dilations=dilations,
+        dense_mask=grid.widen_pairs(sequence.mask),
+        key_ranges=grid.widen(sequence.key_range),
     )
-    out, lse = (
-        jnp.squeeze(x, range(batch_rank, batch_rank + missing))
-        for x in run_kernel(LOCAL, inputs, data, spec, operation, call.backend)
-    )
+    results = run_kernel(make_call(LOCAL, inputs, data, spec, operation, call.backend))
+    out, lse = map(grid.narrow, results)
     return (out, lse) if call.return_lse else out

@@ -17,17 +17,16 @@ from jax_attn._core.sharding import repeat_heads
 from jax_attn._ops.attention import Attention
 
 
-def ratios(call: Attention) -> Shape:
+def ratios(queries: Shape, keys: Shape, remedy: str = "") -> Shape:
     """Returns how many queries share one key along each token axis."""
-    pairs = list(zip(call.queries, call.keys, strict=True))
+    pairs = list(zip(queries, keys, strict=True))
     found = tuple(1 if q == k else 0 if k == 0 else q // k for q, k in pairs)
     if not all(
         isinstance(r, int) and r > 0 and r * k == q for r, (q, k) in zip(found, pairs, strict=True)
     ):
         raise ValueError(
-            f"each token axis of query must be a whole multiple of key's, got query "
-            f"{call.query.shape} and key {call.key.shape}. Pass keys from elsewhere as "
-            "additional_keys."
+            f"each token axis of query must be a whole multiple of key's, got grids of {queries} "
+            f"and {keys}.{remedy}"
         )
     return found
 
@@ -40,12 +39,24 @@ def _move(x: Array, ratio: int, source: int, target: int) -> Array:
     return jax.lax.collapse(jnp.moveaxis(x, source + 1, target + 1), target, target + 2)
 
 
+def fold(x: Array, ratios: Shape, batch_rank: int) -> Array:
+    """Turns the queries that share a key into consecutive heads."""
+    for axis, ratio in enumerate(ratios, batch_rank):
+        x = _move(x, ratio, axis, batch_rank + len(ratios))
+    return x
+
+
+def unfold(x: Array, ratios: Shape, batch_rank: int) -> Array:
+    for axis, ratio in reversed([*enumerate(ratios, batch_rank)]):
+        x = _move(x, ratio, batch_rank + len(ratios), axis)
+    return x
+
+
 def as_heads(call: Attention) -> Attention:
     if call.queries == call.keys:
         return call
-    query, each = call.query, math.prod(ratios(call))
-    for axis, ratio in enumerate(ratios(call), len(call.batch)):
-        query = _move(query, ratio, axis, query.ndim - 2)
+    own = ratios(call.queries, call.keys)
+    query, each = fold(call.query, own, len(call.batch)), math.prod(own)
 
     seeds = call.dropout_seeds
     if seeds is not None:
@@ -57,10 +68,5 @@ def as_heads(call: Attention) -> Attention:
 
 def as_tokens(results: Any, call: Attention) -> Any:
     """Turns the results of `as_heads(call)` back into the results of `call`."""
-
-    def unfold(x: Array) -> Array:
-        for axis, ratio in reversed([*enumerate(ratios(call), len(call.batch))]):
-            x = _move(x, ratio, call.query.ndim - 2, axis)
-        return x
-
-    return jax.tree.map(unfold, results)
+    own = ratios(call.queries, call.keys)
+    return jax.tree.map(lambda x: unfold(x, own, len(call.batch)), results)

@@ -160,7 +160,7 @@ def whole_grid(tokens: checks.Shape, shards: Shards) -> checks.Shape:
     return shards.size * tokens[0], *tokens[1:]
 
 
-def _check_periods(pattern: NeighborhoodPattern, grid: checks.Shape) -> None:
+def check_periods(pattern: NeighborhoodPattern, grid: checks.Shape) -> None:
     for axis, length in enumerate(grid):
         if not pattern.wrap[axis] or length == 0:
             continue
@@ -206,13 +206,12 @@ def check_neighborhood(
     rules: Preconditions,
 ) -> Neighborhood:
     """Returns the checked call, and adds to `rules`. Pass the outputs to `rules.guard`."""
-    finer.ratios(call)
+    finer.ratios(call.queries, call.keys, " Pass keys from elsewhere as additional_keys.")
     if (table := call.by_head.relative_bias) is not None:
-        axes_text = "[heads, *(2 * kernel_size - 1)]"
-        checks.shaped("relative_bias", table, pattern.bias_shape(call.heads), axes_text)
+        pattern.check_bias(table, call.heads)
     shards = check_shards(axis_name, call.keys[0])
     grid = whole_grid(call.keys, shards)
-    _check_periods(pattern, grid)
+    check_periods(pattern, grid)
     extents = check_sizes(sizes, call.batch, grid, pattern.wrap, rules)
     return Neighborhood(call, extents, pattern, shards)
 
@@ -223,23 +222,28 @@ def run_neighborhood(call: Neighborhood) -> Results:
     return finer.as_tokens(results, call.attention)
 
 
+def place_axis(
+    pattern: NeighborhoodPattern, axis: int, length: int, sizes: Array | None, shards: Shards
+) -> tuple[Anchor, Margin]:
+    """Returns where `length` queries lie along an axis, and the margin that their keys need."""
+    origin, whole = shards.origin(length), shards.size * length
+    if pattern.wrap[axis] and length > 0:
+        margin = pattern.margin(axis, length, has_sizes=False)
+        middle = whole + origin
+        return Anchor(middle, middle - margin.before, _COPIES * whole, whole), margin
+    margin = Margin()
+    if shards.size > 1:
+        margin = shards.limit(pattern.margin(axis, length, sizes is not None), length)
+    extent = whole if sizes is None else sizes[..., axis]
+    return Anchor(origin, origin - margin.before, extent), margin
+
+
 def run_on_grid(call: Neighborhood, *first_anchor: Anchor) -> Any:
     """Attaches margins, and attends. With `first_anchor`, axis 0 may have extra keys."""
     attention, pattern, anchors = call.attention, call.pattern, [*first_anchor]
     for axis in range(len(anchors), attention.token_axes):
-        length = attention.queries[axis]
         shards = call.shards if axis == 0 else Shards()
-        origin, whole = shards.origin(length), shards.size * length
-        margin = Margin()
-        if pattern.wrap[axis] and length > 0:
-            margin = pattern.margin(axis, length, has_sizes=False)
-            anchors.append(
-                Anchor(whole + origin, whole + origin - margin.before, _COPIES * whole, whole)
-            )
-        else:
-            if shards.size > 1:
-                margin = shards.limit(pattern.margin(axis, length, call.sizes is not None), length)
-            extent = whole if call.sizes is None else call.sizes[..., axis]
-            anchors.append(Anchor(origin, origin - margin.before, extent))
+        anchor, margin = place_axis(pattern, axis, attention.queries[axis], call.sizes, shards)
+        anchors.append(anchor)
         attention = shards.attach_to_keys(margin, attention, axis)
     return attend("neighborhood_attention", attention, pattern, anchors)

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+from jax import Array
+
 from jax_attn._core import checks
 from jax_attn._core.checks import UNBOUNDED, Shape
 from jax_attn._dispatch.operands import AXES
@@ -137,6 +139,10 @@ class NeighborhoodPattern:
 
     def bias_shape(self, heads: int) -> Shape:
         return heads, *(2 * size - 1 for size in self.kernel_size)
+
+    def check_bias(self, table: Array, heads: int) -> Array:
+        axes_text = "[heads, *(2 * kernel_size - 1)]"
+        return checks.shaped("relative_bias", table, self.bias_shape(heads), axes_text)
 
     def axes(self) -> list[Axis]:
         sizes = (min(size, UNBOUNDED) for size in self.kernel_size)

@@ -13,7 +13,7 @@ from jax_attn._core.dtypes import sum_dtype
 from jax_attn._core.keywords import names_our_keywords
 from jax_attn._dispatch import selection
 from jax_attn._dispatch.calls import STATIC, BackendName
-from jax_attn._dispatch.differentiation import run_kernel
+from jax_attn._dispatch.differentiation import make_call, run_kernel
 from jax_attn._kernels import RECURRENCE
 from jax_attn._kernels.self_referential.operands import RATES, RecurrenceData, RecurrenceInputs
 from jax_attn._ops.attention import Results
@@ -152,6 +152,6 @@ def _run(call: SelfReferential, backend: str | None) -> Results:
         first += weights
     inputs = RecurrenceInputs(call.x, weights, first)
     data, name = RecurrenceData(call.token_mask, call.reset), "self_referential_attention"
-    y, state = run_kernel(RECURRENCE, inputs, data, call.output_dim, name, backend)
+    y, state = run_kernel(make_call(RECURRENCE, inputs, data, call.output_dim, name, backend))
     state = state - weights if call.relative_state else state
     return (y, state) if call.return_state else y

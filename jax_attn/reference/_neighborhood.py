@@ -14,8 +14,8 @@ from jax_attn._ops.patterns import NeighborhoodPattern
 from jax_attn.reference._dense import Example, attend_example, check_rest, for_each_example
 
 
-def _sees(i: Array, j: Array, n: Array, k: int, s: int, d: int, causal: bool) -> Array:
-    """Whether query `i` sees key `j` along an axis of length `n`."""
+def window_along(i: Any, n: Any, k: int, s: int, d: int, causal: bool) -> tuple[Array, Array]:
+    """Returns `(lo, hi)`: along an axis of length `n`, query `i` sees `i % d + d * [lo, hi)`."""
     r, p = i % d, i // d
     m = (n - r + d - 1) // d
     f = p - p % s
@@ -24,7 +24,7 @@ def _sees(i: Array, j: Array, n: Array, k: int, s: int, d: int, causal: bool) ->
     else:
         lo = jnp.maximum(jnp.minimum(f + s // 2 - k // 2, m - k), 0)
         hi = jnp.minimum(lo + k, m)
-    return (j % d == r) & (lo <= j // d) & (j // d < hi)
+    return lo, hi
 
 
 @not_for_flax
@@ -40,7 +40,7 @@ def neighborhood_attention(
     grid = attention.keys
     at = jnp.indices((1,) * (3 - len(grid)) + grid).reshape(3, math.prod(grid))
     # Each query's key, and which of that key's queries it is.
-    ratios = finer.ratios(attention)
+    ratios = finer.ratios(attention.queries, grid)
     cell, within = np.divmod(np.indices(attention.queries).reshape(len(grid), -1).T, ratios)
     own = np.ravel_multi_index(cell.T, np.maximum(grid, 1))
     finer_index = jnp.asarray(np.ravel_multi_index(within.T, ratios)) if max(ratios) > 1 else None
@@ -60,7 +60,8 @@ def neighborhood_attention(
                 visible &= (off_step == 0) & (c < k)
                 steps = c - k // 2
             else:
-                visible &= _sees(i, j, sizes[axis], k, s, d, pattern.is_causal[axis])
+                lo, hi = window_along(i, sizes[axis], k, s, d, pattern.is_causal[axis])
+                visible &= (j % d == i % d) & (lo <= j // d) & (j // d < hi)
                 steps = (j - i) // d
             if attention.by_head.relative_bias is not None:
                 entry.append(steps + pattern.kernel_size[axis] - 1)

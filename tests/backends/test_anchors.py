@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jax_attn._core.dropout import head_seeds
-from jax_attn._dispatch.differentiation import run_kernel
+from jax_attn._dispatch.differentiation import make_call, run_kernel
 from jax_attn._kernels import LOCAL
 from jax_attn._kernels.local.operands import Axis, LocalData, LocalInputs, LocalSpec
 from jax_attn._kernels.local.scoring import Scoring
@@ -45,7 +45,9 @@ def test_part_of_a_grid(queries, keys, exact_backend):
     )
     seeds = head_seeds(WHOLE.data["dropout_rng"], (), heads=2)
     data = LocalData(anchors, dropout_seeds=seeds)
-    run = jax.jit(lambda *operands: run_kernel(LOCAL, *operands, SPEC, "part", exact_backend))
+    run = jax.jit(
+        lambda *operands: run_kernel(make_call(LOCAL, *operands, SPEC, "part", exact_backend))
+    )
 
     want = np.nan_to_num(cut(accuracy.exact(WHOLE)["output"], queries))
     np.testing.assert_allclose(run(inputs, data)[0], want, atol=1e-5)

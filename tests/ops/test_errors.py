@@ -92,7 +92,7 @@ NEIGHBORHOOD = [
     (
         {"query": zeros(2, 64, 6, 5), "key": HUNDRED, "value": HUNDRED},
         ValueError,
-        r"whole multiple.*\(2, 64, 6, 5\).*\(2, 100, 6, 5\)",
+        r"whole multiple.*\(64,\) and \(100,\).*additional_keys",
     ),
 ]
 

@@ -18,6 +18,7 @@ import jax_attn
 from jax_attn.reference import _dense
 from tests.support.backends import HOST
 from tests.support.compiling import quick_jit
+from tests.support.halves import Halves
 
 TF32_BITS = 10
 
@@ -75,9 +76,11 @@ def _rounding_attend_forwards(bits):
     return attend
 
 
-def _run_reference(case, dtype):
+def _run_reference(case, dtype, bits=None):
     inputs, cotangents = jax.tree.map(lambda x: x.astype(dtype), (case.inputs, case.cotangents))
-    reference = case.program(getattr(jax_attn.reference, case.operation), quick_jit)
+    if bits:
+        inputs, cotangents = jax.tree.map(_rounder(bits), (inputs, cotangents))
+    reference = case.program(case.function(jax_attn.reference), quick_jit)
     with jax.default_device(HOST), jax.default_matmul_precision("highest"):
         return jax.device_get(reference(inputs, case.data, cotangents))
 
@@ -90,6 +93,8 @@ def exact(case):
 
 @functools.lru_cache(maxsize=4)
 def _yardstick(case, bits):
+    if isinstance(case, Halves):  # whose every input and cotangent is an operand of one product
+        return _run_reference(case, np.float32, bits)
     # These gradients may be single numbers, in which two errors of the yardstick's could cancel.
     # In TF32 the inputs' rounding is one, so it is held to the kernels' unrounded baseline.
     has_few = bool(case.inputs.keys() & {"sinks", "bias", "relative_bias"})
@@ -106,7 +111,7 @@ def _operand_bits(case, backend):
 
 @functools.lru_cache(maxsize=2)
 def program(case, backend):
-    return case.program(getattr(jax_attn, case.operation), backend=backend)
+    return case.program(case.function(jax_attn), backend=backend)
 
 
 def run(case, backend):
@@ -160,7 +165,7 @@ def check(case, backend):
 
 @functools.lru_cache(maxsize=2)
 def tangent_program(case, backend):
-    return jax.jit(case.tangent_step(getattr(jax_attn, case.operation), backend=backend))
+    return jax.jit(case.tangent_step(case.function(jax_attn), backend=backend))
 
 
 @functools.lru_cache(maxsize=4)
@@ -168,6 +173,8 @@ def _reference_tangents(case, moving, bits=None):
     """Exact, or else the yardstick's."""
     arrays = (case.inputs, {name: case.tangents[name] for name in moving})
     inputs, tangents = jax.tree.map(lambda x: x.astype(np.float32 if bits else np.float64), arrays)
+    if bits and isinstance(case, Halves):
+        inputs, tangents = jax.tree.map(_rounder(bits), (inputs, tangents))
     attend = _rounding_attend_forwards(bits) if bits else _dense.attend
     with (
         mock.patch.object(_dense, "attend", attend),
@@ -175,7 +182,7 @@ def _reference_tangents(case, moving, bits=None):
         jax.default_device(HOST),
         jax.default_matmul_precision("highest"),
     ):
-        step = case.tangent_step(getattr(jax_attn.reference, case.operation))
+        step = case.tangent_step(case.function(jax_attn.reference))
         return jax.device_get(quick_jit(step)(inputs, case.data, tangents))
 
 
@@ -199,7 +206,7 @@ def assert_tangents_follow_rule(case, results, backend=None, moving=None):
 
 @functools.lru_cache(maxsize=2)
 def forward_program(case, backend):
-    function = functools.partial(getattr(jax_attn, case.operation), **case.options, backend=backend)
+    function = functools.partial(case.function(jax_attn), **case.options, backend=backend)
     return jax.jit(lambda inputs, data: function(**inputs, **data))
 
 

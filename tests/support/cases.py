@@ -25,6 +25,10 @@ class Case:
     def dtype(self):
         return self.cotangents[0].dtype
 
+    def function(self, library):
+        """The operation, from `jax_attn` or from its reference."""
+        return getattr(library, self.operation)
+
     def step(self, function, **extra):
         """Gives `(inputs, data, cotangents) -> both outputs and every gradient, by name`."""
 

@@ -5,12 +5,14 @@ from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 
 from jax_attn._dispatch.backends import Native
 from jax_attn._dispatch.calls import Call
 from jax_attn._dispatch.operands import AXES
 from jax_attn._kernels.local import segments
 from jax_attn._kernels.local.cache import MOST_STEP_QUERIES
+from jax_attn._kernels.local.operands import Geometry
 
 STEP = "local_step"
 
@@ -41,16 +43,27 @@ def obstacle(backend: Native, call: Call) -> str | None:
     return None
 
 
-def descriptors(module: ModuleType, call: Call) -> dict[str, Any]:
-    spec = call.spec
-    axes = {
+def axis_rules(module: ModuleType, spec: Geometry) -> dict[str, Any]:
+    return {
         f"axis{a}": module.AxisRule(
             **dataclasses.asdict(spec.axes[a]), dilation=max(head[a] for head in spec.dilations)
         )
         for a in range(AXES)
     }
+
+
+def descriptors(module: ModuleType, call: Call) -> dict[str, Any]:
+    spec = call.spec
     step = {"step": module.StepRule(prefix=spec.prefix)} if is_step(module, call) else {}
-    return {**axes, "score": module.ScoreRule(**spec.scoring.as_rule()), **step}
+    return {**axis_rules(module, spec), "score": module.ScoreRule(**spec.scoring.as_rule()), **step}
+
+
+def narrowed(ids: Array | None) -> Array | None:
+    """Returns segment ids as int32. A cast could make two ids equal, and their ranks cannot be."""
+    if ids is None or ids.dtype == jnp.int32:
+        return ids
+    ranks = jnp.vectorize(jnp.searchsorted, signature="(n),(n)->(n)")(jnp.sort(ids), ids)
+    return ranks.astype(jnp.int32)
 
 
 def with_segments(module: ModuleType, call: Call) -> Call:
@@ -59,11 +72,7 @@ def with_segments(module: ModuleType, call: Call) -> Call:
     is_tiled = ids is not None and not is_step(module, call)
     if is_tiled and segments.may_save_work(call.spec, ids.shape[-1], data.global_mask is not None):
         data = data._replace(segment_bounds=segments.bounds(ids, data.token_mask))
-    if ids is not None and ids.dtype != jnp.int32:
-        # A cast could make two ids equal, and their ranks cannot be.
-        ranks = jnp.vectorize(jnp.searchsorted, signature="(n),(n)->(n)")(jnp.sort(ids), ids)
-        data = data._replace(segment_ids=ranks.astype(jnp.int32))
-    return call.replace(data=data)
+    return call.replace(data=data._replace(segment_ids=narrowed(ids)))
 
 
 def result_types(call: Call) -> Any:

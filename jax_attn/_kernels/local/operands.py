@@ -101,8 +101,12 @@ class Anchor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LocalSpec:
+class Geometry:
     axes: tuple[Axis, ...]
     dilations: tuple[tuple[int, ...], ...]  # those that any head has, each by axis
+
+
+@dataclass(frozen=True)
+class LocalSpec(Geometry):
     scoring: Scoring
     prefix: int = 0  # with a cache, the positions before this are global

@@ -40,5 +40,6 @@ def _kernel(op: Op, *operands: Array) -> list[Array]:
         axes = enumerate(operand.names(), len(types.batch))
         op.require_fixed(x.shape, [a for a, name in axes if name not in call.kernel.token_axes])
     call = call.replace(data=_with_padding(op, types, call.data))
-    results = XLA.run(call) if call.backend == XLA.name else primitives.bind(call)
+    is_plain_jax = call.backend == XLA.name and not call.kernel.bilinear
+    results = XLA.run(call) if is_plain_jax else primitives.bind(call)
     return jax.tree.leaves(_with_padding(op, types, results))

@@ -14,7 +14,7 @@ from jax_attn._core.dtypes import sum_dtype
 from jax_attn._core.loops import over_examples, with_least_capacity
 from jax_attn._dispatch.operands import AXES, batch_of
 from jax_attn._kernels.local import cache, segments
-from jax_attn._kernels.local.operands import Anchor, LocalData, LocalInputs, LocalSpec
+from jax_attn._kernels.local.operands import LocalData, LocalInputs, LocalSpec
 from jax_attn._kernels.local.xla.geometry import key_ranks
 from jax_attn._kernels.local.xla.global_tokens import GlobalTokens, add_global_tokens
 from jax_attn._kernels.local.xla.isolation import screen
@@ -30,6 +30,7 @@ from jax_attn._kernels.local.xla.softmax import (
     normalize,
     take,
 )
+from jax_attn._kernels.local.xla.tokens import locate
 from jax_attn._kernels.local.xla.windows import Windows, attend_in_windows
 
 _LEAST_SLOTS = 128
@@ -47,11 +48,6 @@ def local_attention(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> tu
     one_example = functools.partial(_attend_with, to_sequence, spec=spec)
     out, lse = over_examples(one_example, len(batch_of(inputs)))(inputs, data)
     return out.reshape(shape).astype(dtype), lse.reshape(rows)
-
-
-def _positions(grid: tuple[int, ...], origin: Array) -> Array:
-    """Returns each token's position in the whole grid, as `[axes, tokens]`."""
-    return jnp.indices(grid, jnp.int32).reshape(AXES, -1) + origin[:, None]
 
 
 def _tokens_at(positions: Array, period: Array) -> tuple[Array, ...]:
@@ -111,18 +107,12 @@ def _in_windows(reach: Array | None, own: Array, spec: LocalSpec, keys: int) -> 
 
 def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> _Seen:
     query_grid, key_grid = inputs.query.shape[:AXES], inputs.key.shape[:AXES]
-    anchors = data.anchors
-    if anchors is None:
-        anchors = jnp.asarray(list(map(Anchor.whole, query_grid, key_grid)), jnp.int32)
-    # Given constant anchors, XLA would spend its compile time folding masks as long as the input.
-    anchors = jax.lax.optimization_barrier(anchors)
-    query_origin, key_origin, extent, period = anchors.T
-    query_at, key_at = _positions(query_grid, query_origin), _positions(key_grid, key_origin)
-
-    real_keys = ((key_at >= 0) & (key_at < extent[:, None])).all(0)
-    if data.token_mask is not None:
-        real_keys &= data.token_mask.ravel()
     ids = None if data.segment_ids is None else data.segment_ids.ravel()
+    needs_key = ids is not None or data.global_mask is not None
+    anchors, query_at, key_at, real, real_keys, own_key = locate(
+        query_grid, key_grid, data.anchors, data.token_mask, needs_key
+    )
+    query_origin, key_origin, _, period = anchors.T
     dense = jax.tree.map(lambda x: x[:, 0, 0, :, 0, 0], Dense(data.dense_mask, inputs.dense_bias))
     ranges = None if data.key_ranges is None else data.key_ranges[0, 0] - key_origin[-1]
     has_dense = any(x is not None for x in dense)
@@ -135,13 +125,6 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> _S
         key_at[-1] - key_origin[-1] if has_dense or ranges is not None else None,
     )
 
-    # A query takes the masks and ids of the key at its position. Without any, it needs no key.
-    stored_at = query_at - key_origin[:, None]
-    own_key = jnp.ravel_multi_index(tuple(stored_at), key_grid, mode="clip")
-    real = ((stored_at >= 0) & (query_at >= 0) & (query_at < extent[:, None])).all(0)
-    if any(x is not None for x in (data.token_mask, ids, data.global_mask)):
-        is_stored = (stored_at < jnp.asarray(key_grid, jnp.int32)[:, None]).all(0)
-        real &= is_stored & take(real_keys, own_key)
     queries = Queries(
         _vectors(inputs.query, real),
         query_at[-1],
@@ -162,7 +145,8 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> _S
         limits.append(_shown_by(dense.mask, key_grid[-1]))
     reach = _shared(limits, key_grid[-1])
     reach = None if reach is None else jnp.broadcast_to(reach, (len(real), 2))
-    window_queries = queries._replace(ranges=_in_windows(reach, stored_at[-1], spec, key_grid[-1]))
+    reach_in_window = _in_windows(reach, query_at[-1] - key_origin[-1], spec, key_grid[-1])
+    window_queries = queries._replace(ranges=reach_in_window)
     windows = Windows(window_queries, window_keys, inputs.bias, dense, anchors, data.dilations)
     partial = attend_in_windows(windows, spec, query_grid, key_grid)
 

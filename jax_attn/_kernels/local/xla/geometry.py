@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Int32
 
 from jax_attn._core.checks import UNBOUNDED
 from jax_attn._core.loops import ceil_div
-from jax_attn._kernels.local.operands import Axis
+from jax_attn._kernels.local.operands import Axis, Geometry
 
 
 def key_ranks(rule: Axis, rank: Array, members: Array) -> tuple[Array, Array]:
@@ -21,6 +21,11 @@ def key_ranks(rule: Axis, rank: Array, members: Array) -> tuple[Array, Array]:
         return jnp.maximum(jnp.minimum(first + rule.stride, members) - rule.span, 0), rank + 1
     begin = jnp.minimum(first + rule.stride // 2 - rule.before, members - rule.span).clip(min=0)
     return begin, jnp.minimum(begin + rule.span, members)
+
+
+def first_slot(rule: Axis, rank: Array, members: Array) -> Array:
+    """The rank that a query's first slot stands for. A window cut by an edge has no key there."""
+    return key_ranks(rule, rank, members)[0] if rule.shifts else rank - rule.before
 
 
 def hull(ranges: Array) -> tuple[Array, Array]:
@@ -36,6 +41,7 @@ class Halo(NamedTuple):
     keys: Int32[Array, " halo"]  # indices into the buffer, wherever any query sees them
     in_window: Bool[Array, "tile halo"]
     bias_index: Int32[Array, "tile halo"]
+    slot: Int32[Array, "tile halo"]
 
 
 class TiledAxis(NamedTuple):
@@ -97,4 +103,33 @@ class TiledAxis(NamedTuple):
             keys=(group + keys * self.dilation - key_origin).clip(0, self.keys - 1),
             in_window=(begin <= keys[None]) & (keys[None] < jnp.minimum(end, end_stored)),
             bias_index=keys[None] - ranks + self.rule.bias_center,
+            slot=keys[None] - first_slot(self.rule, ranks, members),
         )
+
+
+def tile_axes(
+    spec: Geometry, queries: Sequence[int], keys: Sequence[int], longest: int
+) -> list[TiledAxis]:
+    """Cuts the grid into tiles of about 64 queries, which multiply well and waste little halo."""
+    dilations = list(zip(*spec.dilations, strict=True))
+    long_axes = sum(size > min(steps) for size, steps in zip(queries, dilations, strict=True))
+    return [
+        TiledAxis.of(
+            rule, d, q, k, {2: 8, 3: 4}.get(long_axes, min(max(rule.span // 4, 32), longest))
+        )
+        for rule, d, q, k in zip(spec.axes, dilations, queries, keys, strict=True)
+    ]
+
+
+def in_all_axes(flags: Sequence[Array]) -> Array:
+    """Joins one `[tile, n]` array of flags for each axis into one for the whole tile."""
+    a, b, c = flags
+    joined = a[:, None, None, :, None, None] & b[None, :, None, None, :, None]
+    joined &= c[None, None, :, None, None, :]
+    return joined.reshape(len(a) * len(b) * len(c), -1)
+
+
+def flat_indices(indices: Sequence[Array], sizes: Sequence[int]) -> Array:
+    """Returns the row-major indices of the box that has these `indices` along its axes."""
+    a, b, c = jnp.ix_(*indices)
+    return ((a * sizes[1] + b) * sizes[2] + c).ravel()

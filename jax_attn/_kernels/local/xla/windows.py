@@ -14,7 +14,14 @@ from jax_attn._core.loops import ceil_div, map_chunks, with_least_capacity
 from jax_attn._core.sharding import repeat_heads
 from jax_attn._dispatch.operands import AXES
 from jax_attn._kernels.local.operands import LocalSpec
-from jax_attn._kernels.local.xla.geometry import Halo, TiledAxis, hull
+from jax_attn._kernels.local.xla.geometry import (
+    Halo,
+    TiledAxis,
+    flat_indices,
+    hull,
+    in_all_axes,
+    tile_axes,
+)
 from jax_attn._kernels.local.xla.softmax import Dense, Keys, Partial, Queries, attend, take
 
 Grid = tuple[int, ...]
@@ -37,18 +44,6 @@ class Windows(NamedTuple):
     dilations: Array | None
 
 
-def _tile_axes(spec: LocalSpec, queries: Grid, keys: Grid, longest: int) -> list[TiledAxis]:
-    """Cuts the grid into tiles of about 64 queries, which multiply well and waste little halo."""
-    dilations = list(zip(*spec.dilations, strict=True))
-    long_axes = sum(size > min(steps) for size, steps in zip(queries, dilations, strict=True))
-    return [
-        TiledAxis.of(
-            rule, d, q, k, {2: 8, 3: 4}.get(long_axes, min(max(rule.span // 4, 32), longest))
-        )
-        for rule, d, q, k in zip(spec.axes, dilations, queries, keys, strict=True)
-    ]
-
-
 def _to_tiles(x: Array, axes: Sequence[TiledAxis]) -> Array:
     """Rearranges `[queries, ...]` into `[tiles, tile, ...]`."""
     rest = x.shape[1:]
@@ -68,14 +63,6 @@ def _from_tiles(x: Array, axes: Sequence[TiledAxis]) -> Array:
     return x[tuple(slice(a.queries) for a in axes)].reshape(-1, *rest)
 
 
-def _tile_mask(halos: Sequence[Halo]) -> Array:
-    """Returns which pairs of a tile and its halo lie in a window, as `[tile, halo]`."""
-    a, b, c = (halo.in_window for halo in halos)
-    mask = a[:, None, None, :, None, None] & b[None, :, None, None, :, None]
-    mask &= c[None, None, :, None, None, :]
-    return mask.reshape(len(a) * len(b) * len(c), -1)
-
-
 def _tile_bias(table: Array, halos: Sequence[Halo]) -> Array:
     """Gathers a tile's bias, `[heads, tile, halo]`, from the table, `[heads, *table]`."""
     for a in reversed(range(AXES)):
@@ -91,10 +78,10 @@ def _attend_tiles(
         place = jnp.unravel_index(index, [a.tiles for a in axes])
         least = (0, 0, 0 if tile.ranges is None else hull(tile.ranges)[0])
         halos = [axes[a].halo(place[a], call.anchors[a], least[a]) for a in range(AXES)]
-        k0, k1, k2 = jnp.ix_(*(halo.keys for halo in halos))
-        seen = take(call.keys, ((k0 * axes[1].keys + k1) * axes[2].keys + k2).ravel())
+        seen = take(call.keys, flat_indices([h.keys for h in halos], [a.keys for a in axes]))
+        in_window = in_all_axes([halo.in_window for halo in halos])
         tile_bias = None if call.bias is None else _tile_bias(call.bias, halos)
-        return attend(tile, seen, spec.scoring, call.dense, _tile_mask(halos), tile_bias)
+        return attend(tile, seen, spec.scoring, call.dense, in_window, tile_bias)
 
     return map_chunks(
         lambda chunk: jax.vmap(attend_tile)(*chunk),
@@ -149,7 +136,7 @@ def _attend(call: Windows, spec: LocalSpec, axes: Sequence[TiledAxis], halo_size
 def attend_in_windows(call: Windows, spec: LocalSpec, query_grid: Grid, key_grid: Grid) -> Partial:
     """Attends within windows. With ranges, the tile with the longest halo sizes all the halos."""
     ranges = call.queries.ranges
-    axes = _tile_axes(spec, query_grid, key_grid, 128 if ranges is None else _TILE_IN_RANGES)
+    axes = tile_axes(spec, query_grid, key_grid, 128 if ranges is None else _TILE_IN_RANGES)
     line, in_halos = axes[-1], functools.partial(_attend, call, spec, axes)
     if ranges is None or line.halo_size <= _LEAST_HALO:
         return in_halos(line.halo_size)

@@ -1,0 +1,1 @@
+"""The two halves of local attention, and the transpose of the second."""
