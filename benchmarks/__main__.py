@@ -12,6 +12,7 @@ from benchmarks import (
     features,
     forward_mode,
     growth,
+    halves,
     masked,
     packed,
     scaling,
@@ -55,6 +56,7 @@ GPU_TABLES = {
 TABLES = {
     **CPU_TABLES,
     "peers": peers,
+    "halves": halves,
     "encoder": encoder,
     "classifiers": classifiers,
     "chat": chat,

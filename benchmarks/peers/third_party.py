@@ -111,15 +111,14 @@ def dense(pattern: Pattern, inputs: dict[str, Array], mode: str, calls: int) -> 
     return in_jax(attention, inputs, mode, calls)
 
 
-def fused_tiles(
-    pattern: Pattern, inputs: dict[str, Array], mode: str, calls: int
-) -> Implementation:
+def _gathered_tiles(pattern: Pattern, batch: int, attend: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives `attend` each tile's queries, its halo's keys and values, and an additive mask."""
     import torch
 
     queries, keys, sees = map(torch.tensor, tiles(pattern.grid, pattern.kernel[0], pattern.shifts))
     order = queries.flatten().argsort()
     mask = torch.where(sees.bool(), 0.0, -torch.inf)[:, None]
-    mask = mask.repeat(len(inputs["query"]), 1, 1, 1)
+    mask = mask.repeat(batch, 1, 1, 1)
 
     def attention(*qkv: Any) -> Any:
         gathered = (
@@ -127,10 +126,27 @@ def fused_tiles(
             for x, index in zip(qkv, (queries, keys, keys), strict=True)
         )
         by_head = (x.flatten(0, 1).transpose(1, 2) for x in gathered)
-        out = torch.nn.functional.scaled_dot_product_attention(*by_head, mask).transpose(1, 2)
+        out = attend(*by_head, mask).transpose(1, 2)
         return out.reshape(qkv[2].flatten(1, -3).shape).index_select(1, order).view(qkv[2].shape)
 
-    return _in_torch(attention, inputs, mode, calls)
+    return attention
+
+
+def fused_tiles(
+    pattern: Pattern, inputs: dict[str, Array], mode: str, calls: int
+) -> Implementation:
+    from torch.nn.functional import scaled_dot_product_attention as attend
+
+    return _in_torch(_gathered_tiles(pattern, len(inputs["query"]), attend), inputs, mode, calls)
+
+
+def unfused_tiles(
+    pattern: Pattern, inputs: dict[str, Array], mode: str, calls: int
+) -> Implementation:
+    def attend(query: Any, key: Any, value: Any, mask: Any) -> Any:
+        return ((query * query.shape[-1] ** -0.5) @ key.mT).add_(mask).softmax(-1) @ value
+
+    return _in_torch(_gathered_tiles(pattern, len(inputs["query"]), attend), inputs, mode, calls)
 
 
 def sliding_chunks(
