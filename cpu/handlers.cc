@@ -46,6 +46,18 @@ ffi::Error step(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remainin
   });
 }
 
+template <auto read, auto kernel>
+ffi::Error product(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Dictionary dictionary) {
+  return guarded("jax_attn's half of an attention", [&] {
+    const Attributes attributes(dictionary);
+    const Product call = read(attributes.buffers(operands, results), attributes.axes(),
+                              attributes.get<ProductRule>("product"));
+    prepare(results);
+    (active_kernels().*kernel)(call, borrow(pool));
+  });
+}
+
 // See jax_attn/_ops/storing.py.
 ffi::Error store_tokens(ffi::Buffer<ffi::BF16> cache, ffi::Buffer<ffi::BF16> tokens,
                         ffi::Buffer<ffi::S32> slots, ffi::ResultBuffer<ffi::BF16> result) {
@@ -107,6 +119,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_local_backward,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_local_tangent,
                               (local<read_local_tangent, &Kernels::local_tangent>), bind_kernel());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_local_step, step, bind_kernel());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_qk_product, (product<read_qk, &Kernels::qk>), bind_kernel());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_av_product, (product<read_av, &Kernels::av>), bind_kernel());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_avt_product, (product<read_avt, &Kernels::avt>),
+                              bind_kernel());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_store_tokens, store_tokens,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::Buffer<ffi::BF16>>()

@@ -3,8 +3,10 @@
 
 #include "cpu/local/backward.h"
 #include "cpu/local/forward.h"
+#include "cpu/local/halves.h"
 #include "cpu/local/quads/backward.h"
 #include "cpu/local/quads/forward.h"
+#include "cpu/local/quads/halves.h"
 #include "cpu/local/quads/tangent.h"
 #include "cpu/local/step.h"
 #include "cpu/local/tangent.h"
@@ -35,12 +37,39 @@ void local_tangent(const LocalTangent& call, const Workers& workers) {
 }
 
 template <bool kPrefersTwins>
+void qk(const Product& call, const Workers& workers) {
+  if (suits_quads(call)) return quad_qk(call, workers);
+  tiled_qk(call, workers, Formats(call.problem, kPrefersTwins, false));
+}
+
+template <bool kPrefersTwins>
+void av(const Product& given, const Workers& workers) {
+  // Panels and rings pack keys to be dotted, and values to be summed.
+  Product call = given;
+  std::swap(call.problem.inputs.key, call.problem.inputs.value);
+  if (suits_quads(call)) return quad_av(call, workers);
+  tiled_av(call, workers, Formats(call.problem, kPrefersTwins, false));
+}
+
+template <bool kPrefersTwins>
+void avt(const Product& call, const Workers& workers) {
+  // It is summed as the values' gradient is.
+  LocalGradients sums{};
+  sums.value = call.result;
+  if (suits_quads(call)) return quad_avt(call, sums, workers);
+  tiled_avt(call, sums, workers, Formats(call.problem, kPrefersTwins, false));
+}
+
+template <bool kPrefersTwins>
 constexpr Kernels kernels(const char* name) {
   return {name,
           local_forward<kPrefersTwins>,
           local_backward<kPrefersTwins>,
           local_tangent<kPrefersTwins>,
           local_step,
+          qk<kPrefersTwins>,
+          av<kPrefersTwins>,
+          avt<kPrefersTwins>,
           self_referential_forward,
           self_referential_backward};
 }

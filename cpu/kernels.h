@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/local_attention.h"
+#include "common/products.h"
 #include "common/self_referential.h"
 #include "common/step.h"
 #include "cpu/workers.h"
@@ -17,6 +18,9 @@ struct Kernels {
   void (*local_backward)(const LocalBackward&, const Workers&);
   void (*local_tangent)(const LocalTangent&, const Workers&);
   void (*local_step)(const LocalStep&, const Workers&);
+  void (*qk)(const Product&, const Workers&);
+  void (*av)(const Product&, const Workers&);
+  void (*avt)(const Product&, const Workers&);
   void (*self_referential_forward)(const SelfReferentialForward&, const Workers&);
   void (*self_referential_backward)(const SelfReferentialBackward&, const Workers&);
 };

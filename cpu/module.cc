@@ -13,6 +13,9 @@ PYBIND11_MODULE(_cpu, module) {
   JAX_ATTN_EXPORT(jax_attn_local_backward);
   JAX_ATTN_EXPORT(jax_attn_local_tangent);
   JAX_ATTN_EXPORT(jax_attn_local_step);
+  JAX_ATTN_EXPORT(jax_attn_qk_product);
+  JAX_ATTN_EXPORT(jax_attn_av_product);
+  JAX_ATTN_EXPORT(jax_attn_avt_product);
   JAX_ATTN_EXPORT(jax_attn_store_tokens);
   JAX_ATTN_EXPORT(jax_attn_self_referential_forward);
   JAX_ATTN_EXPORT(jax_attn_self_referential_backward);

@@ -7,7 +7,6 @@
 #include "cpu/local/accumulators.h"
 #include "cpu/local/dense_bias.h"
 #include "cpu/local/isolation.h"
-#include "cpu/turns.h"
 
 namespace jax_attn::cpu::JAX_ATTN_ISA {
 
@@ -241,22 +240,10 @@ class LocalBackwardWorker {
       } else {
         sum_keys(terms, panel.keys_to_sum(), ones_, query_gradient, prefetcher_);
       }
-      add_to_keys(chunk, p, cotangent_rows_.data(), 1, gradients.values);
-      add_to_keys(chunk, ds, query_rows_.data(), p_.score.scale, gradients.keys);
-    });
-  }
-
-  // It may overwrite the weights.
-  void add_to_keys(const Chunk& chunk, float* weights, const float* lane_rows, float scale,
-                   KeyRows& sums) const {
-    if (formats_.has_twins) twin_weights(chunk, weights);
-    with_arithmetic(formats_.has_twins, [&](auto arithmetic) {
-      using Arithmetic = decltype(arithmetic);
-      if (isolates_) {
-        sum_seeing_lanes_into<Arithmetic>(chunk, live_, weights, lane_rows, scale, sums);
-      } else {
-        sum_lanes_into<Arithmetic>(chunk, weights, lane_rows, scale, sums);
-      }
+      add_to_keys(chunk, formats_.has_twins, isolates_, live_, p, cotangent_rows_.data(), 1,
+                  gradients.values, prefetcher_);
+      add_to_keys(chunk, formats_.has_twins, isolates_, live_, ds, query_rows_.data(),
+                  p_.score.scale, gradients.keys, prefetcher_);
     });
   }
 
@@ -337,46 +324,17 @@ inline void clear_gradients(const LocalBackward& call, const Workers& workers) {
   });
 }
 
-constexpr int64_t kWorkersPerThread = 3;
-
 inline void tiled_backward(const LocalBackward& call, const Workers& workers, Formats formats) {
   const LocalAttention& p = call.problem;
   clear_gradients(call, workers);
 
   const Plan plan(p, kWidth);
-  const int64_t sharing = p.heads_per_kv_head();
-  const int64_t steps = sharing * plan.round_slots() + 1;  // the last one finishes the sums
   // Where key heads share a dense bias, all items must add to its gradient in one order.
   const PairLayout& dense = call.dense_gradient_layout;
   const bool is_shared =
       call.gradients.dense_bias && dense.examples * dense.heads < p.examples * p.heads;
-  const Rotation rotation(p, steps, is_shared ? 1 : 2 * workers.threads());
-  std::vector<Accumulator> sums;
-  for (int64_t i = 0; i < rotation.accumulators(); ++i) sums.emplace_back(call);
-
-  // A worker holds its item's gradients until their turn, while its thread goes on with a spare.
-  Pool<LocalBackwardWorker> pool(kWorkersPerThread * workers.threads(), [&] {
+  for_each_round<LocalBackwardWorker>(p, call.gradients, plan, workers, is_shared, [&] {
     return std::make_unique<LocalBackwardWorker>(call, plan, formats);
-  });
-  Turns turns(rotation.accumulators());
-  workers.run(rotation.items(), [&](Queue& queue) {
-    // The worker comes first, so that the item which all others wait for always has one.
-    for (int64_t item; const auto worker = pool.borrow(queue);) {
-      if (!queue.pop(item)) return;
-      const Rotation::Place at = rotation.place(item);
-      Accumulator& own = sums[at.accumulator];
-      Turns::Add add;
-      if (at.key_head && at.step == steps - 1) {
-        add = [&own, at] { own.finish(*at.key_head); };
-      } else if (at.key_head) {
-        const int64_t head = at.key_head->kv_head * sharing + at.step % sharing;
-        const auto round = plan.round(at.key_head->example, head, at.step / sharing);
-        if (round && worker->run(*round)) {
-          add = [&own, at, worker] { worker->add_gradients(*at.key_head, own); };
-        }
-      }
-      turns.submit(item, std::move(add));
-    }
   });
 }
 

@@ -16,9 +16,9 @@ inline bool is_finite(const float* data, int64_t size) {
   return sum_lanes(Floats(nans)) == 0;
 }
 
-inline void clear_hidden(const Chunk& chunk, Lanes live, float* pairs) {
+inline void clear_hidden(const Chunk& chunk, Lanes live, float* pairs, float fill = 0) {
   for_each_vector(chunk, [&](int j, int lane, int at) {
-    store(pairs + at, Mask(lane, live)(chunk.keys[j], load(pairs + at), 0));
+    store(pairs + at, Mask(lane, live)(chunk.keys[j], load(pairs + at), fill));
   });
 }
 
@@ -77,6 +77,21 @@ __attribute__((noinline)) void sum_seeing_lanes_into(const Chunk& chunk, Lanes l
       add_to(rows.row(chunk.keys.index(j)) + d, x * scale);
     }
   }
+}
+
+// Takes one of the two sums over lanes. With twins it overwrites the weights.
+inline void add_to_keys(const Chunk& chunk, bool has_twins, bool isolates, Lanes live,
+                        float* weights, const float* lane_rows, float scale, KeyRows& sums,
+                        Prefetcher& prefetcher) {
+  if (has_twins) twin_weights(chunk, weights);
+  with_arithmetic(has_twins, [&](auto arithmetic) {
+    using Arithmetic = decltype(arithmetic);
+    if (isolates) {
+      sum_seeing_lanes_into<Arithmetic>(chunk, live, weights, lane_rows, scale, sums);
+    } else {
+      sum_lanes_into<Arithmetic>(chunk, weights, lane_rows, scale, sums, prefetcher);
+    }
+  });
 }
 
 }  // namespace jax_attn::cpu::JAX_ATTN_ISA

@@ -181,11 +181,13 @@ __attribute__((noinline)) inline void sum_keys(const KeyTerms& terms, const KeyR
 // rows[keys[j]] += scale * sum over lanes of weights[j, lane] * lane_rows[lane]
 template <class Arithmetic, int kLanes = kWideTile>
 __attribute__((noinline)) void sum_lanes_into(const Chunk& chunk, const float* weights,
-                                              const float* lane_rows, float scale, KeyRows& rows) {
+                                              const float* lane_rows, float scale, KeyRows& rows,
+                                              Prefetcher& prefetcher) {
   // A constant stride between the weights' rows saves a register for each.
   if constexpr (kLanes > greater(kWidth, kNarrowTile / 2)) {
     if (chunk.lanes < kLanes) {
-      return sum_lanes_into<Arithmetic, kLanes / 2>(chunk, weights, lane_rows, scale, rows);
+      return sum_lanes_into<Arithmetic, kLanes / 2>(chunk, weights, lane_rows, scale, rows,
+                                                    prefetcher);
     }
   }
   constexpr int kWords = kLanes / Arithmetic::kPerWord;
@@ -194,7 +196,8 @@ __attribute__((noinline)) void sum_lanes_into(const Chunk& chunk, const float* w
   const int64_t stride = rows.stride(), width = padded(rows.words());
   product<Arithmetic>(
       keys.count, width, kWords,
-      [=](int64_t j) {
+      [=, &prefetcher](int64_t j) {
+        prefetcher.issue_some();
         const float* first = weights + j * kWords;
         return [=](int r, int64_t i) { return first[r * kWords + i]; };
       },

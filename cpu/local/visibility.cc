@@ -120,11 +120,13 @@ void Visibility::find_intervals(int axis) {
   const int64_t members = ceil_div(extent - group, keys.step);
   const Window window(rule);
   Interval displacements = kNothing;
+  first_slots_[axis].resize(queries.count);
   for (int64_t i = 0; i < queries.count; ++i) {
     const int64_t rank = first_query + i;
     const Range ranks = rank >= 0 && rank < members ? window.keys(rank, members) : Range{};
     intervals[i] = intersect(intervals[i], {ranks.begin - first_key, ranks.end - first_key});
     if (intervals[i].size() == 0) continue;
+    first_slots_[axis][i] = window.first_slot(rank, members) - first_key;
     const int64_t origin = i & -block_->tile[axis];  // a tile's sides are powers of two
     displacements = hull(displacements, {intervals[i].begin - origin, intervals[i].end - origin});
   }

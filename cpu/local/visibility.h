@@ -61,6 +61,11 @@ class Visibility {
   const int32_t* key_places() const { return key_places_.data(); }
   int64_t dense_row(const PairLayout& layout, const Tile& tile, int lane) const;
 
+  // A window's keys form a box with these sides. Along an axis, the first slot of the block's query
+  // `i` stands for the key at `first_slot`, which may lie outside the box.
+  int64_t side(int axis) const { return panel_.keys[axis].count; }
+  int64_t first_slot(int axis, int64_t i) const { return first_slots_[axis][i]; }
+
   // Valid until the next call. A sequence's keys are in order.
   KeyList list(const Tile& tile);
 
@@ -111,6 +116,7 @@ class Visibility {
   // By axis: the keys that each of the block's queries sees, and their displacements.
   std::array<std::vector<Interval>, kAxes> intervals_;
   std::array<Interval, kAxes> displacements_;
+  std::array<std::vector<int64_t>, kAxes> first_slots_;
   // By axis and tile's origin. Tiles of one kind have the same intervals about their origins.
   std::array<std::vector<int64_t>, kAxes> kinds_;
   // For the current tile.

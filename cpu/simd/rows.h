@@ -2,6 +2,7 @@
 // whole vectors. Nothing outside a row is read or written on the buffer's side.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 
 #include "cpu/simd/vector.h"
@@ -133,6 +134,30 @@ JAX_ATTN_INLINE void add_row(const float* from, int64_t size, float* to) {
   const Floats last = load(to + size - kWidth) + load(from + size - kWidth);
   for (int64_t i = 0; i + kWidth < size; i += kWidth) add_to(to + i, load(from + i));
   store(to + size - kWidth, last);
+}
+
+// Calls visit(copy), where copy(from, to) moves `size` floats, at least one, and touches no others.
+// A short row is two pieces that overlap, which costs far less than a call to memcpy.
+template <int kPiece = kWidth, class Visit>
+JAX_ATTN_INLINE void with_copy(int64_t size, Visit visit) {
+  if constexpr (kPiece > 1) {
+    if (size < kPiece) return with_copy<kPiece / 2>(size, visit);
+  }
+  visit([size](const float* from, float* to) {
+    constexpr size_t kBytes = kPiece * sizeof(float);
+    std::memcpy(to, from, kBytes);
+    for (int64_t i = kPiece; kPiece == kWidth && i + kPiece < size; i += kPiece) {
+      std::memcpy(to + i, from + i, kBytes);
+      asm volatile("");  // GCC would call memcpy
+    }
+    std::memcpy(to + size - kPiece, from + size - kPiece, kBytes);
+  });
+}
+
+inline void fill_row(float value, int64_t size, float* to) {
+  if (size < kWidth) return void(std::fill_n(to, size, value));
+  for (int64_t i = 0; i + kWidth < size; i += kWidth) store(to + i, splat(value));
+  store(to + size - kWidth, splat(value));
 }
 
 // Into the second-level cache, which has room for more misses at once than the first.

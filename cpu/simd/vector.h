@@ -88,6 +88,16 @@ JAX_ATTN_INLINE Floats zip(Floats a, Floats b) {
   return zip<kSecondHalf>(a, b, EachLane{});
 }
 
+// The inverse of `zip`: the even or the odd lanes of a, and then those of b.
+template <bool kOdd, int... kLane>
+JAX_ATTN_INLINE Floats unzip(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+  return JAX_ATTN_SHUFFLE(a, b, (2 * kLane + kOdd)...);
+}
+template <bool kOdd>
+JAX_ATTN_INLINE Floats unzip(Floats a, Floats b) {
+  return unzip<kOdd>(a, b, EachLane{});
+}
+
 // In each four lanes, the sums of a's two pairs of neighbours and then of b's.
 template <int... kLane>
 JAX_ATTN_INLINE Floats add_neighbours(Floats a, Floats b, std::integer_sequence<int, kLane...>) {

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_attn
-from tests.support import cases
+from tests.support import cases, halves
 from tests.support.backends import NATIVE
 
 pytestmark = pytest.mark.quick
@@ -166,6 +166,65 @@ def test_nor_does_any_in_a_step():
     assert seen == {0, 1}
 
 
+SLOTS = ones(2, 1, 1, 7, 3, 3)
+PRODUCTS = {"qk": ([X, X], SLOTS), "av": ([X, SLOTS], X), "avt": ([X, SLOTS, X[..., :0]], X)}
+
+
+def product(name, axis=None, scale=1.0, anchors=ABSENT, mask=ABSENT, dilations=ABSENT):
+    inputs, result = PRODUCTS[name]
+    point = NATIVE.AxisRule(**AXIS | {"before": 0, "after": 0}).attributes()
+    result = jax.ffi.ffi_call(f"jax_attn_{name}_product", result)(
+        *(*inputs, anchors, mask, ABSENT, dilations),
+        axis0=point,
+        axis1=point,
+        axis2=NATIVE.AxisRule(**AXIS | (axis or {})).attributes(),
+        product=NATIVE.ProductRule(scale=scale, fill=-1.0).attributes(),
+        buffers=UNGROUPED,
+        version=VERSION,
+    )
+    return np.asarray(result)
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"axis": {"after": 2}}, "a slot for each place in a window"),
+        ({"axis": {"before": 2**31 - 1, "after": 2**31 - 1}}, r"fewer than 2\^30 slots"),
+        ({"axis": {"before": -1, "after": 3}}, "must not be negative"),
+        ({"axis": {"stride": 2}}, "stride must be"),
+        ({"scale": np.inf}, "must be finite"),
+        ({"mask": ones(2, 1, 1, 6, dtype=bool)}, "token_mask must be bool"),
+    ],
+)
+def test_a_product_refuses(name, changes, message):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        product(name, **changes)
+
+
+# A score is `fill` or a dot product of ones. A sum counts up to 3 keys, or up to 5 queries.
+@pytest.mark.parametrize(
+    ("name", "values"), [("qk", {-1, 5}), ("av", {0, 1, 2, 3}), ("avt", {0, 1, 2, 3, 4, 5})]
+)
+def test_no_anchor_or_dilation_takes_a_product_out_of_its_buffers(name, values):
+    rng = np.random.default_rng(0)
+    extremes = np.array([-(2**31), -9, -1, 0, 1, 2, 5, 7, 2**31 - 9, 2**31 - 1], np.int32)
+    seen = set()
+    for attempt in range(400):
+        anchors = ANCHORS.copy()
+        anchors[:, 2] = rng.choice(extremes, (2, 4))
+        anchors[:, 2, :2] *= attempt % 3 > 0  # the quads start from the origin
+        result = product(
+            name,
+            {"shifts": attempt % 2 == 0},
+            anchors=anchors,
+            mask=rng.random((2, 1, 1, 7)) < 0.8 if attempt % 5 == 0 else ABSENT,
+            dilations=rng.choice(extremes, (2, 3, 3)) if attempt % 7 < 3 else ABSENT,
+        )
+        seen |= set(result.ravel().tolist())
+    assert seen == values
+
+
 def test_the_recurrence_refuses_a_matrix_of_another_width():
     x, weights = ones(7, 3, 5), ones(3, 5, 19)
     call = jax.ffi.ffi_call("jax_attn_self_referential_forward", (x, weights, ABSENT))
@@ -179,21 +238,21 @@ def test_the_recurrence_refuses_a_matrix_of_another_width():
 
 
 def recorded_calls(case):
-    """The forward and the backward custom call of a case, with zeros for operands."""
-    calls, real = [], jax.ffi.ffi_call
+    """The custom calls of a case's step, one for each handler, with zeros for operands."""
+    calls, real = {}, jax.ffi.ffi_call
 
     def ffi_call(target, types):
         def record(*operands, **attributes):
             buffers = [np.zeros(x.shape, x.dtype) for x in (*operands, *types)]
-            calls.append((target, buffers, len(operands), attributes))
+            calls[target] = target, buffers, len(operands), attributes
             return real(target, types)(*operands, **attributes)
 
         return record
 
     jax.clear_caches()
     with mock.patch.object(jax.ffi, "ffi_call", ffi_call):
-        case.program(getattr(jax_attn, case.operation), backend="cpu").lower(*case.arguments)
-    return calls
+        case.program(case.function(jax_attn), backend="cpu").lower(*case.arguments)
+    return calls.values()
 
 
 def faulty_buffers(buffers):
@@ -226,6 +285,7 @@ def faulty_descriptors(attributes):
             key_range=(1, 5),
         ),
         cases.self_referential(7, 5, state=True, token_mask=0.5, reset=0.5),
+        halves.of(cases.windowed(9, 2, token_mask=0.5, segments=0.5, dilation=(1, 2))),
     ],
     ids=lambda case: case.operation,
 )
@@ -234,8 +294,9 @@ def test_every_buffer_and_descriptor_of_every_handler_is_checked(case):
         call = jax.ffi.ffi_call(target, buffers[count:])
         jax.block_until_ready(call(*buffers[:count], **attributes))
 
-    forward, backward = recorded_calls(case)
-    for target, buffers, count, attributes in (forward, backward):
+    calls = recorded_calls(case)
+    assert len(calls) == (3 if isinstance(case, halves.Halves) else 2)
+    for target, buffers, count, attributes in calls:
         run(target, buffers, count, attributes)
         faults = [(wrong, attributes) for wrong in faulty_buffers(buffers)]
         faults += [(buffers, wrong) for wrong in faulty_descriptors(attributes)]

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, note
 
 from tests import standalone
-from tests.backends import test_cpu_paths
+from tests.backends import test_cpu_halves, test_cpu_paths
 from tests.backends.test_cpu import BUSY
-from tests.ops import test_neighborhood, test_tangents, test_windowed
-from tests.support import accuracy, cases, random_cases
+from tests.ops import test_halves, test_neighborhood, test_tangents, test_windowed
+from tests.support import accuracy, cases, halves, random_cases
 
 pytestmark = pytest.mark.slow
 
@@ -32,12 +32,19 @@ def programs(name):
     return standalone.programs(name)
 
 
+def quiet_logs(case):
+    """One for each custom call of a step. A bias takes the halves one more."""
+    if isinstance(case, halves.Halves):
+        return [""] * (6 + ("relative_bias" in case.inputs))
+    return ["", ""]
+
+
 def check(case, *builds, rule=accuracy.check):
     for program in (program for name in builds for program in programs(name)):
         program.logs.clear()
         with standalone.serving(program) as backend:
             rule(case, backend)
-        assert program.logs == ["", ""] or case.cotangents[0].size == 0, program
+        assert program.logs == quiet_logs(case) or case.cotangents[0].size == 0, program
 
 
 def test_each_processor_gets_its_own_instruction_set():
@@ -94,6 +101,17 @@ def test_every_inputs_tangent_under_those_sanitizers(name):
     check(test_tangents.WITH_EVERY_INPUT[name], "address", rule=accuracy.check_tangents)
 
 
+@pytest.mark.in_ci
+@pytest.mark.parametrize("name", test_cpu_halves.CASES)
+def test_the_halves_under_those_sanitizers(name):
+    check(test_cpu_halves.case_of(name), "address")
+
+
+@pytest.mark.parametrize("name", test_halves.CASES)
+def test_the_halves_at_the_edges_in_every_build(name):
+    check(test_halves.case_named(name), "address", "x86_64", "aarch64")
+
+
 @pytest.mark.parametrize("name", [name for name in EDGES if name != "no steps"])
 def test_tangents_at_the_edges_under_those_sanitizers(name):
     check(EDGES[name], "address", rule=accuracy.check_tangents)
@@ -107,14 +125,14 @@ def test_four_threads_do_not_race_for_tangents(name):
     assert program.logs == ["", ""]
 
 
-@pytest.mark.parametrize("name", BUSY)
+@pytest.mark.parametrize("name", [*BUSY, "a sequence", "blocks that share keys"])
 def test_four_threads_do_not_race_and_agree_with_one(name):
-    results = []
+    case, results = BUSY.get(name) or test_cpu_halves.case_of(name), []
     for threads in (4, 1):
         program = dataclasses.replace(programs("thread")[0], threads=threads, logs=[])
         with standalone.serving(program) as backend:
-            results.append(accuracy.run(BUSY[name], backend))
-        assert program.logs == ["", ""]
+            results.append(accuracy.run(case, backend))
+        assert program.logs == quiet_logs(case)
     np.testing.assert_equal(*results)
 
 

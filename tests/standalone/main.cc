@@ -55,6 +55,9 @@ std::pair<Error, bool> call(Request& request, int64_t allocations = INT64_MAX,
       {"jax_attn_local_backward", jax_attn_local_backward},
       {"jax_attn_local_tangent", jax_attn_local_tangent},
       {"jax_attn_local_step", jax_attn_local_step},
+      {"jax_attn_qk_product", jax_attn_qk_product},
+      {"jax_attn_av_product", jax_attn_av_product},
+      {"jax_attn_avt_product", jax_attn_avt_product},
       {"jax_attn_self_referential_forward", jax_attn_self_referential_forward},
       {"jax_attn_self_referential_backward", jax_attn_self_referential_backward}};
   XLA_FFI_Handler* handler = handlers.at(request.target);

@@ -17,7 +17,7 @@ namespace jax_attn::cpu::JAX_ATTN_ISA {
 class Ring {
  public:
   // `arrays` are the inputs or their tangents, of which one that is null is not packed.
-  // `gradients` is null except in a backward pass.
+  // `gradients` is null except in a backward pass. With no arrays, it may have only the values'.
   Ring(const LocalAttention& p, const Strips& strips, const LocalInputs& arrays,
        const LocalGradients* gradients)
       : p_(p),
@@ -26,7 +26,7 @@ class Ring {
         lead_(strips.lead()),
         step_(strips.quad()[lead_]),
         slabs_(strips.halo()[lead_] + step_),
-        row_size_(gradients ? value_gradient_column() + padded(p.value_dim) : padded(p.value_dim)),
+        row_size_(value_gradient_column() + padded(p.value_dim)),
         spare_row_(padded(greater(p.head_dim, p.value_dim))) {}
 
   // What is dotted lies in planes: the keys, and backwards the values too. What is summed lies in
@@ -37,8 +37,10 @@ class Ring {
   }
   float* rows() const { return rows_.data(); }
   int64_t row_size() const { return row_size_; }
-  int64_t key_gradient_column() const { return padded(p_.head_dim); }
-  int64_t value_gradient_column() const { return 2 * padded(p_.head_dim); }
+  int64_t key_gradient_column() const {
+    return gradients_ && gradients_->key ? padded(p_.head_dim) : 0;
+  }
+  int64_t value_gradient_column() const { return 2 * key_gradient_column(); }
 
   // In keys.
   int64_t slab_size() const { return slab_size_; }
@@ -97,7 +99,7 @@ class Ring {
 
   template <class Format, class Dim>
   __attribute__((noinline)) void pack(int64_t most, Dim dim, Dim value_dim) {
-    const int64_t key_sums = padded(dim), value_sums = 2 * key_sums;
+    const int64_t key_sums = key_gradient_column(), value_sums = 2 * key_sums;
     const int64_t row_size = row_size_, ring_size = size();
     const int64_t row_step = lead().token_step * p_.kv_heads;
     const int64_t ahead = lookahead_ * row_step, behind = slabs_ * row_step;
@@ -115,12 +117,15 @@ class Ring {
     for (const int64_t end = end_; most > 0 && rank < end; --most) {
       const int64_t row = first + rank * row_step + across * across_step, old = row - behind;
       float* const own = rows + place * row_size;
-      if (d_key && owned.contains(across) && owned_begin <= rank && rank < owned_end) {
-        store_row<Format>(own + key_sums, dim, d_key, old * dim);
+      if (d_value && owned.contains(across) && owned_begin <= rank && rank < owned_end) {
+        if (d_key) {
+          store_row<Format>(own + key_sums, dim, d_key, old * dim);
+          fetch_row<Format>(d_key, old + ahead, dim);
+        }
         store_row<Format>(own + value_sums, value_dim, d_value, old * value_dim);
-        fetch_row<Format>(d_key, old + ahead, dim);
         fetch_row<Format>(d_value, old + ahead, value_dim);
       }
+      if (d_value && rank < halo_end) clear_vectors(own + key_sums, key_sums + value_dim);
       float *const key_row = d_key ? own : spare, *const value_row = d_key ? spare : own;
       if (key && rank < halo_end) {
         load_row<Format>(key, row * dim, dim, key_row);
@@ -129,10 +134,7 @@ class Ring {
       }
       if (value && rank < halo_end) {
         load_row<Format>(value, row * value_dim, value_dim, value_row);
-        if (d_key) {
-          to_planes(value_row, value_dim, values, place);
-          clear_vectors(own + key_sums, key_sums + value_dim);
-        }
+        if (d_key) to_planes(value_row, value_dim, values, place);
         fetch_row<Format>(value, row + ahead, value_dim);
       }
       if (++place == ring_size) place = 0;

@@ -180,6 +180,7 @@ void Strips::find_axis(int a, int64_t example, int64_t group, int64_t piece,
       side.present |= 1 << lane;
       side.begin[lane] = keys.begin - side.keys.begin;
       side.end[lane] = keys.end - side.keys.begin;
+      side.first_slot[lane] = window.first_slot(rank, members) - side.keys.begin;
     }
     if (side.present) found.halo = hull(found.halo, side.keys);
     const bool repeats = !found.sides.empty() && is_shifted(found.sides.back(), side);

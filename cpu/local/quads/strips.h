@@ -12,7 +12,7 @@
 #include <array>
 #include <vector>
 
-#include "common/local_attention.h"
+#include "common/products.h"
 
 namespace jax_attn::cpu {
 
@@ -24,10 +24,14 @@ using Pair = std::array<int64_t, 2>;
 
 // Whether the quad kernels can run a call, and are the faster. All passes get the same answer.
 bool suits_quads(const LocalAttention& problem);
+inline bool suits_quads(const Product& call) {
+  return call.spans[0] == 1 && suits_quads(call.problem);
+}
 
 // A quad along one axis.
 struct Side {
   int32_t begin[kQuad], end[kQuad];  // by lane: the keys that it sees, counted from keys.begin
+  int32_t first_slot[kQuad];         // and the key that its first slot stands for, likewise
   Range keys;                        // that any lane sees
   int32_t first;                     // query
   int32_t kind;                      // sides of one kind differ only by a shift

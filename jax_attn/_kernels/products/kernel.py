@@ -38,7 +38,7 @@ def _product(name: str, inputs: Any, results: Any, in_jax: Callable[..., Array])
         cotangents=None,
         token_axes=("*queries", "*keys"),
         in_jax=xla.over_batch(in_jax),
-        adapters={"cpu": Adapter(cpu.run, cpu.obstacle), "cuda": Adapter(cuda.run, cuda.obstacle)},
+        adapters={"cpu": Adapter(cpu.run), "cuda": Adapter(cuda.run, cuda.obstacle)},
         result_extents=lambda extents, spec: {"slots": spec.slots},
         bilinear=Bilinear(_without_fill, _transpose),
     )
