@@ -25,6 +25,7 @@ from benchmarks import (
 from benchmarks.gpu import attention, choices, recurrence, tangents
 from benchmarks.gpu import decoding as gpu_decoding
 from benchmarks.gpu import growth as gpu_growth
+from benchmarks.gpu import halves as gpu_halves
 from benchmarks.gpu import peers as gpu_peers
 from benchmarks.peers import table as peers
 from benchmarks.peers.comparison import FAILED
@@ -50,6 +51,7 @@ GPU_TABLES = {
     "gpu-choices": choices,
     "gpu-decoding": gpu_decoding,
     "gpu-growth": gpu_growth,
+    "gpu-halves": gpu_halves,
     "gpu-recurrence": recurrence,
     "gpu-tangents": tangents,
 }

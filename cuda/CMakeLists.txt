@@ -26,6 +26,7 @@ add_library(device_code OBJECT
   local/instances/bfloat16.cu local/bias_sum.cu local/global_list.cu local/sink_sum.cu
   local/instances/step_bfloat16.cu local/step/float32.cu local/step/merge.cu
   local/instances/small_bfloat16.cu local/instances/tangent_bfloat16.cu
+  local/instances/halves_bfloat16.cu
   self_referential/backward.cu self_referential/forward.cu probe.cu report.cu)
 target_link_libraries(_cuda PRIVATE device_code)
 
@@ -33,7 +34,8 @@ target_link_libraries(_cuda PRIVATE device_code)
 add_library(other_types OBJECT
   local/instances/tf32.cu local/instances/float16.cu local/instances/tf32x3.cu
   local/instances/step_float16.cu local/instances/small_float16.cu
-  local/instances/tangent_float16.cu local/instances/tangent_float32.cu)
+  local/instances/tangent_float16.cu local/instances/tangent_float32.cu
+  local/instances/halves_float16.cu local/instances/halves_float32.cu)
 if(JAX_ATTN_DRAFT_CUDA)
   list(GET CMAKE_CUDA_ARCHITECTURES -1 virtual)
   set_property(TARGET other_types PROPERTY CUDA_ARCHITECTURES ${virtual})

@@ -101,6 +101,16 @@ JAX_ATTN_DEVICE float remainder_of(float x) {
   }
 }
 
+// The largest power of 2 that is at most `x`, which is positive and normal.
+JAX_ATTN_DEVICE float power_below(float x) {
+  return __uint_as_float(__float_as_uint(x) & 0x7f800000);
+}
+
+// For a power of 2 from 2^-126 to 2^126.
+JAX_ATTN_DEVICE float inverse_of_power(float x) {
+  return __uint_as_float(2 * __float_as_uint(1) - __float_as_uint(x));
+}
+
 // Eight adjacent elements, the unit in which results reach global memory.
 struct Octet {
   float x[8];

@@ -33,6 +33,20 @@ ffi::Error local(cudaStream_t stream, ffi::RemainingArgs operands, Words words,
   });
 }
 
+template <auto read, Role kRole>
+ffi::Error half(cudaStream_t stream, ffi::RemainingArgs operands, Words words,
+                ffi::RemainingRets results, ffi::Dictionary dictionary) {
+  return guarded("jax_attn local attention", [&] {
+    const Attributes attributes(dictionary);
+    const Device device(stream);
+    local_half(kRole,
+               read(attributes.buffers(operands, results), attributes.axes(),
+                    attributes.get<ProductRule>("product")),
+               attributes.get<LaunchRule>("launch"), preference(), workspace(words), device);
+    device.finish();
+  });
+}
+
 ffi::Error step(cudaStream_t stream, ffi::RemainingArgs operands, Words words,
                 ffi::RemainingRets results, ffi::Dictionary dictionary) {
   return guarded("jax_attn local attention", [&] {
@@ -116,6 +130,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_cuda_local_tangent,
                               (local<read_local_tangent, local_tangent>), bind_kernel(),
                               {kJoinsGraphs});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_cuda_local_step, step, bind_kernel(), {kJoinsGraphs});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_cuda_qk_product, (half<read_qk, Role::kQk>), bind_kernel(),
+                              {kJoinsGraphs});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_cuda_av_product, (half<read_av, Role::kAv>), bind_kernel(),
+                              {kJoinsGraphs});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_attn_cuda_avt_product, (half<read_avt, Role::kAvt>),
+                              bind_kernel(), {kJoinsGraphs});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_attn_cuda_self_referential_forward,
     (self_referential<read_self_referential_forward, self_referential_forward>), bind_kernel(),

@@ -77,6 +77,9 @@ PYBIND11_MODULE(_cuda, module) {
   JAX_ATTN_EXPORT(jax_attn_cuda_local_backward);
   JAX_ATTN_EXPORT(jax_attn_cuda_local_tangent);
   JAX_ATTN_EXPORT(jax_attn_cuda_local_step);
+  JAX_ATTN_EXPORT(jax_attn_cuda_qk_product);
+  JAX_ATTN_EXPORT(jax_attn_cuda_av_product);
+  JAX_ATTN_EXPORT(jax_attn_cuda_avt_product);
   JAX_ATTN_EXPORT(jax_attn_cuda_self_referential_forward);
   JAX_ATTN_EXPORT(jax_attn_cuda_self_referential_backward);
   JAX_ATTN_EXPORT(jax_attn_cuda_preconditions);
@@ -107,6 +110,7 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("prove_wgmma_kernels", cuda::on_device(cuda::wgmma::prove));
   module.def("code_architecture", cuda::on_device(cuda::code_architecture));
   module.def("load_local_kernels", cuda::on_device(cuda::load_local_kernels));
+  module.def("load_half_kernels", cuda::on_device(cuda::load_half_kernels));
   module.def("load_recurrence_kernels", cuda::on_device(cuda::load_recurrence_kernels));
   module.def("load_report_kernel", cuda::on_device(cuda::load_report_kernel));
   module.def("local_workspace_words", cuda::local_workspace_words, py::kw_only(), "rules"_a,

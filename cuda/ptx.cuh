@@ -65,6 +65,19 @@ JAX_ATTN_DEVICE const char* opaque(const char* x) {
   return x;
 }
 
+// The same for an address in global memory, which is all that the compiler then knows of it.
+template <class T>
+JAX_ATTN_DEVICE T* opaque_global(T* x) {
+  asm("" : "+l"(x));
+  __builtin_assume(__isGlobal(x));
+  return x;
+}
+
+// One instruction under a predicate, in global memory. The emulator counts it as the whole warp's.
+JAX_ATTN_DEVICE void move_if(bool is_wanted, float* to, const float* from) {
+  if (is_wanted) *to = *from;
+}
+
 // Unlike C++'s, a shift by the whole width gives 0.
 JAX_ATTN_DEVICE uint32_t shift_left(uint32_t x, uint32_t bits) {
   asm("shl.b32 %0, %0, %1;" : "+r"(x) : "r"(bits));

@@ -12,7 +12,8 @@ from tools import ROOT
 
 PYPI_TOOLKIT = Path(sysconfig.get_path("purelib"), "nvidia", "cu13")
 TRAINING_ROLES = ("forward", "dQ", "dKV")
-ROLES = (*TRAINING_ROLES, "tangent")
+HALVES = ("qk", "av", "avt")
+ROLES = (*TRAINING_ROLES, "tangent", *HALVES)
 
 
 def find(tool: str) -> Path:

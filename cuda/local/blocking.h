@@ -5,7 +5,21 @@
 
 namespace jax_attn::cuda {
 
-enum class Role { kForward, kQueryGradient, kKeyGradient, kTangent };
+enum class Role { kForward, kQueryGradient, kKeyGradient, kTangent, kQk, kAv, kAvt };
+
+// The halves of an attention are the products of common/products.h.
+JAX_ATTN_INLINE constexpr bool is_half(Role role) {
+  return role == Role::kQk || role == Role::kAv || role == Role::kAvt;
+}
+
+JAX_ATTN_INLINE constexpr bool has_keys_as_rows(Role role) {
+  return role == Role::kKeyGradient || role == Role::kAvt;
+}
+
+// How many vectors a kernel reads for each row.
+JAX_ATTN_INLINE constexpr int row_arrays(Role role) {
+  return role == Role::kForward || role == Role::kQk ? 1 : is_half(role) ? 0 : 2;
+}
 
 // By the instruction that multiplies. The second is an H100's alone.
 enum class Family { kMmaSync, kWgmma };
@@ -31,6 +45,11 @@ JAX_ATTN_INLINE constexpr Blocking blocking(Family family, Role role, Variant va
 
   const int row_bytes = dim * bytes;
   if (variant == Variant::kWide) return {128, 64, 2, 1};
+
+  // Beside the vectors, shared memory holds a float for each pair of a tile.
+  if (is_half(role)) {
+    return {role == Role::kQk && row_bytes > 512 ? 32 : 64, row_bytes <= 256 ? 64 : 32, 1, 1};
+  }
 
   // A column has four vectors here, twice as many as in any other role.
   if (role == Role::kTangent) {

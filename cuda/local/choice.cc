@@ -39,6 +39,14 @@ bool serves(const char* features, const LocalAttention& p) {
   return has_only(features, p) && p.score.scale > 0 && std::isnormal(2 * p.score.scale);
 }
 
+// Only keys along the last axis have adjacent slots. So the halves take tiles of keys that are as
+// long there as a window, up to the 32 slots that a warp moves at once.
+int bits_of_a_line(const LocalAttention& p) {
+  const AxisRule& rule = p.rules[kLastAxis];
+  const int64_t keys = std::min(window_span(rule), ceil_div(p.keys[kLastAxis], rule.dilation));
+  return std::ilogb(std::clamp<int64_t>(keys, 1, 32));
+}
+
 }  // namespace
 
 void prefer(const Preference& preference) {
@@ -101,7 +109,7 @@ Family Chooser::choose_family() const {
 }
 
 std::optional<small::Plan> Chooser::choose_small(Role role, const Pass& pass) const {
-  if (family_ != Family::kMmaSync || !serves(kSmallFeatures, p_)) return {};
+  if (family(role) != Family::kMmaSync || !serves(kSmallFeatures, p_)) return {};
   if (preference_.family && !preference_.is_small) return {};
   const std::optional<small::Plan> plan = small::plan(role, pass, device_);
   const bool pays = plan && plan->visits >= kLeastVisits && plan->resident_blocks >= kLeastBlocks;
@@ -126,7 +134,7 @@ Choice Chooser::choose(Role role, const Pass& pass) const {
 }
 
 std::optional<Choice> Chooser::fit(Role role, Variant variant, const Pass& pass) const {
-  const bool is_wgmma = family_ == Family::kWgmma;
+  const bool is_wgmma = family(role) == Family::kWgmma;
   const TiledKernel kernel = is_wgmma ? wgmma_kernel(device_, p_.element, role, variant, dim_)
                                       : kernels_.tiled(role, variant, dim_);
   if (!kernel.entry) return {};
@@ -141,7 +149,7 @@ std::optional<Choice> Chooser::fit(Role role, Variant variant, const Pass& pass)
   if (pass.rows.kind == SetKind::kWindow) {
     return Choice{kernel,
                   tile_windows(p_, pass.rows, sizes.rows, pass.column_sets[0], sizes.columns,
-                               preference_.shape),
+                               preference_.shape, is_half(role) ? bits_of_a_line(p_) : 0),
                   stages};
   }
   const TileShape shape = tile_whole(pass.rows, sizes.rows);

@@ -44,7 +44,8 @@ class Chooser {
           const Preference& preference);
 
   // Of all the call's passes, and of its backward call's, so that both find the same scores.
-  Family family() const { return family_; }
+  // The halves have no wgmma kernels.
+  Family family(Role role) const { return is_half(role) ? Family::kMmaSync : family_; }
 
   // These kernels find the same scores as the tiled ones of mma.sync, so each pass has the choice.
   std::optional<small::Plan> choose_small(Role role, const Pass& pass) const;

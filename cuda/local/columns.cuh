@@ -75,7 +75,7 @@ struct Column {
   // In the tile of set `l` that starts at `corner`.
   JAX_ATTN_DEVICE Column(const Pass& pass, const Item& item, int l, const Corner& corner) {
     const TokenSet& set = pass.column_sets[l];
-    const Token<C::kGeneral> token(
+    const Token<C::kAnySets> token(
         pass, item.head, set, [&](int a) { return item.column_sets[l].runs[a]; }, corner, number());
     index = token.index;
     if constexpr (C::kGeneral) {
@@ -110,7 +110,7 @@ class Columns {
       noted.bias_labels[number()] = traits_.bias_label;
       if (C::kHasDropout) noted.dropout_codes[number()] = traits_.dropout_code;
     }
-    if (threadIdx.x == 0) {
+    if (!C::kIsHalf && threadIdx.x == 0) {
       for (int a = 0; C::kMaySumBias && a < kAxes; ++a) {
         noted.first_ranks[a] = item_.column_sets[l_].runs[a].rank + corner_.members[a];
       }
@@ -128,7 +128,7 @@ class Columns {
 
   // Starts to copy all that a stage holds of them.
   JAX_ATTN_DEVICE void fetch(Stage<C>& stage) const {
-    if constexpr (C::kRowsAreKeys) {
+    if constexpr (C::kIsKeyGradient) {
       const QueryStatistics* own =
           pass_.workspace.statistics + head() +
           entry_of(item_.head, pass_.column_sets[l_], index_, pass_.problem.heads);
@@ -180,8 +180,9 @@ template <class C>
 JAX_ATTN_DEVICE void apply_masks(const Pass& pass, const Work<C>& work, const Rows<C>& rows, int l,
                                  const Stage<C>& stage, TileMask<C>& mask) {
   const LocalData& data = pass.problem.data;
-  const bool in_sequence = is_in_sequence(pass, pass.column_sets[l]);
+  const bool in_sequence = !C::kAnySets || is_in_sequence(pass, pass.column_sets[l]);
   mask.restrict_to(stage.traits, rows.traits, in_sequence && data.segment_ids);
+  if (!C::kAnySets) return;
   if constexpr (C::kRowsAreKeys) {
     if (in_sequence && data.key_ranges) restrict_to_ranges(pass, work, stage, mask);
   }

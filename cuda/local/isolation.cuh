@@ -53,11 +53,11 @@ JAX_ATTN_DEVICE void screen(Stage<C>& stage, Tile& second, bool has_value_tangen
     // Only the vectors that are summed can leak. The others just give scores.
     if (C::kRole != Role::kForward && !C::kIsTangent)
       is_spoiled |= scrub<Math>(stage.tiles[0], column);
-    if (C::kRole != Role::kQueryGradient) is_spoiled |= scrub<Math>(second, column);
+    if (C::kRole != Role::kQueryGradient && !C::kIsHalf) is_spoiled |= scrub<Math>(second, column);
     if constexpr (C::kIsTangent) {
       if (has_value_tangents) is_spoiled |= scrub<Math>(stage.tiles[3], column);
     }
-    if constexpr (C::kRowsAreKeys) is_spoiled &= !stage.statistics[column].is_idle();
+    if constexpr (C::kIsKeyGradient) is_spoiled &= !stage.statistics[column].is_idle();
   }
   const unsigned found = __ballot_sync(kAllLanes, is_spoiled);
   if (lane() == 0 && column < C::kColumns) stage.spoiled_columns[warp()] = found;

@@ -100,8 +100,8 @@ JAX_ATTN_DEVICE int advance(int position, int length) {
   return min(position, INT32_MAX - length) + length;
 }
 
-// One axis of a set of tokens. The general kernels alone meet kinds other than kWindow.
-template <bool kGeneral>
+// One axis of a set of tokens. Without `kAnySets`, its kind is kWindow.
+template <bool kAnySets>
 struct SetAxis {
   const Pass& pass;
   const TokenSet& set;
@@ -110,7 +110,7 @@ struct SetAxis {
   Anchor anchor;
 
   JAX_ATTN_DEVICE bool is(SetKind kind) const {
-    return kGeneral ? set.kind == kind : kind == SetKind::kWindow;
+    return kAnySets ? set.kind == kind : kind == SetKind::kWindow;
   }
   JAX_ATTN_DEVICE bool is_listed() const { return a == kAxes - 1 && is(SetKind::kGlobal); }
   JAX_ATTN_DEVICE GlobalList list() const {
@@ -157,8 +157,8 @@ struct SetAxis {
 template <class C>
 JAX_ATTN_DEVICE Range reach(const Pass& pass, uint32_t example, const TokenSet& column_set, int a,
                             const RowAxis& axis, int member) {
-  const SetAxis<C::kGeneral> rows = {pass, pass.rows, example, a, axis.anchor};
-  const SetAxis<C::kGeneral> columns = {pass, column_set, example, a, axis.anchor};
+  const SetAxis<C::kAnySets> rows = {pass, pass.rows, example, a, axis.anchor};
+  const SetAxis<C::kAnySets> columns = {pass, column_set, example, a, axis.anchor};
   if (columns.is(SetKind::kWindow)) {
     const int rank = axis.run.rank + member;
     return C::kRowsAreKeys ? pass.windows[a].queries(rank, axis.group_size)

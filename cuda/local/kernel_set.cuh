@@ -10,9 +10,13 @@
 
 namespace jax_attn::cuda {
 
-// In tangent.cuh, which only its own instances include.
+// In tangent.cuh and halves/, which only their own instances include.
 template <class C>
 JAX_ATTN_DEVICE void push_forward(const Pass& pass, Shared<C>& shared);
+template <class C>
+JAX_ATTN_DEVICE void score_slots(const Pass& pass, Shared<C>& shared);
+template <class C>
+JAX_ATTN_DEVICE void sum_over_slots(const Pass& pass, Shared<C>& shared);
 
 template <class Math, Role kRole, Variant kVariant, int kDim>
 __global__ void __launch_bounds__((Config<Math, kRole, kVariant, kDim>::kThreads),
@@ -26,6 +30,10 @@ __global__ void __launch_bounds__((Config<Math, kRole, kVariant, kDim>::kThreads
       attend(pass, shared);
     } else if constexpr (kRole == Role::kTangent) {
       push_forward(pass, shared);
+    } else if constexpr (kRole == Role::kQk) {
+      score_slots(pass, shared);
+    } else if constexpr (is_half(kRole)) {
+      sum_over_slots(pass, shared);
     } else {
       differentiate(pass, shared);
     }
@@ -38,6 +46,8 @@ constexpr bool is_built(Role role, Variant variant, int dim) {
     return Math::kBytes == 2 && role == Role::kForward && (dim == 64 || dim == 128);
   }
   if (role == Role::kTangent) return variant == Variant::kGeneral || Math::kBytes == 2;
+  // These wait for memory, which leaves time for the features' branches.
+  if (is_half(role)) return variant == Variant::kGeneral;
   // Beside three products for each one, the features' branches cost nothing.
   return variant == Variant::kGeneral || !std::is_same_v<Math, Tf32x3>;
 }
@@ -66,6 +76,7 @@ template <class Math>
 TiledKernel with_role(Role role, Variant variant, int64_t dim) {
   if (role == Role::kForward) return with_variant<Math, Role::kForward>(variant, dim);
   if (role == Role::kTangent) return tangent_kernel<Math>(variant, dim);
+  if (is_half(role)) return half_kernel<Math>(role, variant, dim);
   if (role == Role::kKeyGradient) return with_variant<Math, Role::kKeyGradient>(variant, dim);
   return with_variant<Math, Role::kQueryGradient>(variant, dim);
 }

@@ -46,6 +46,8 @@ KernelSet kernel_set();
 // Those of `KernelSet::tiled` that are compiled apart.
 template <class Math>
 TiledKernel tangent_kernel(Variant variant, int64_t dim);
+template <class Math>
+TiledKernel half_kernel(Role role, Variant variant, int64_t dim);
 
 namespace wgmma {
 

@@ -63,13 +63,25 @@ void load_local_kernels(Element element, bool exact_float32, bool with_tangents)
       load_kernel(kernels.tiled(Role::kTangent, variant, dim).entry);
     }
   }
-  small::load_kernels(element);
+  small::load_kernels(element, {Role::kForward, Role::kQueryGradient, Role::kKeyGradient});
   load_kernel(kernels.statistics);
   load_kernel(kernels.merge);
   load_kernel(list_global_tokens);
   load_kernel(sum_bias_copies);
   load_kernel(sum_sink_terms);
   load_step_kernels(element);
+}
+
+void load_half_kernels(Element element, bool exact_float32) {
+  const KernelSet kernels = kernels_for(element, exact_float32, code_architecture());
+  const auto roles = {Role::kQk, Role::kAv, Role::kAvt};
+  small::load_kernels(element, roles);
+  for (Role role : roles) {
+    for (int dim = kLeastDim; dim <= kMaxDim; dim *= 2) {
+      load_kernel(kernels.tiled(role, Variant::kGeneral, dim).entry);
+    }
+  }
+  load_kernel(kernels.merge);
 }
 
 Launcher::Launcher(const LocalAttention& problem, const LaunchRule& rule,
@@ -103,7 +115,8 @@ void Launcher::sum_sink_gradients(float* gradient) const {
 void Launcher::run(Role role, const std::optional<TokenSet>& rows,
                    std::initializer_list<std::optional<TokenSet>> column_sets,
                    const RowResults& results, float* bias_gradient,
-                   const DenseGradient& dense_gradient, const Tangents& tangents) const {
+                   const DenseGradient& dense_gradient, const Tangents& tangents,
+                   const Slots& slots) const {
   if (!rows) return;
   Pass pass = {};
   pass.problem = p_;
@@ -113,6 +126,7 @@ void Launcher::run(Role role, const std::optional<TokenSet>& rows,
   pass.rows = *rows;
   pass.results = results;
   pass.tangents = tangents;
+  pass.slots = slots;
   pass.sums_bias = bias_gradient;
   pass.adds_remainders = role == Role::kForward && rule_.trains &&
                          (p_.inputs.bias || p_.inputs.dense_bias || p_.inputs.sinks);
@@ -141,7 +155,7 @@ void Launcher::run(Role role, const std::optional<TokenSet>& rows,
 
   float* bias_sums = pass.workspace.bias_sums;
   const int64_t heads = p_.examples * results.heads.value(), blocks = heads * blocks_per_head;
-  const bool is_wgmma = chooser_.family() == Family::kWgmma;
+  const bool is_wgmma = chooser_.family(role) == Family::kWgmma;
   const int64_t grid = !is_wgmma   ? blocks
                        : is_proof_ ? 1
                                    : persistent_blocks(blocks, device_.multiprocessors());
@@ -151,7 +165,7 @@ void Launcher::run(Role role, const std::optional<TokenSet>& rows,
     device_.launch(kernel.entry, grid, kernel.threads(), kernel.shared_bytes(stages), pass);
     wgmma_launch_count += blocks > 0 && is_wgmma && !is_proof_;
   }
-  if (pass.splitting.most > 1) merge(pass);
+  if (pass.splitting.most > 1 && role != Role::kQk) merge(pass);
   if (bias_gradient) sum_bias(blocks_per_head, bias_gradient);
 }
 

@@ -11,6 +11,7 @@ namespace jax_attn::cuda {
 
 // All that a call of this type may launch. Few programs have tangents, so those come on request.
 void load_local_kernels(Element element, bool exact_float32, bool with_tangents);
+void load_half_kernels(Element element, bool exact_float32);
 
 // How many this process has made for its programs.
 int64_t wgmma_launches();
@@ -31,7 +32,7 @@ class Launcher {
   void run(Role role, const std::optional<TokenSet>& rows,
            std::initializer_list<std::optional<TokenSet>> column_sets, const RowResults& results,
            float* bias_gradient = nullptr, const DenseGradient& dense_gradient = {},
-           const Tangents& tangents = {}) const;
+           const Tangents& tangents = {}, const Slots& slots = {}) const;
 
  private:
   void run_small(const small::Plan& plan, Pass pass, float* bias_gradient) const;

@@ -1,9 +1,9 @@
 // What the host tells a kernel of local attention.
 //
 // Every kernel computes with tiles of pairs. A block owns a tile of *rows* and walks the tiles of
-// *columns* that they see. Rows are keys for the keys' and values' gradients, and otherwise
-// queries. Columns come in up to three *sets*, such as the window, the global tokens and the
-// additional keys. A *pass* is one launch over one set of rows.
+// *columns* that they see. Rows are keys for avt and for the keys' and values' gradients, and
+// otherwise queries. Columns come in up to three *sets*, such as the window, the global tokens and
+// the additional keys. A *pass* is one launch over one set of rows.
 #pragma once
 
 #include <cmath>
@@ -165,6 +165,15 @@ struct Tangents {
   float* lse;                   // a result
 };
 
+// What only a half of an attention has: its array of [examples, *queries, heads, count].
+struct Slots {
+  const float* weights;  // which av and avt read
+  float* scores;         // which qk writes
+  uint32_t count;
+  Divisor strides[kAxes];  // between neighbours along each axis of a window
+  float fill;
+};
+
 struct Pass {
   LocalAttention problem;
   Window windows[kAxes];
@@ -198,6 +207,7 @@ struct Pass {
   int round;  // also counts the turns at a dense gradient
 
   Tangents tangents;
+  Slots slots;
 };
 
 }  // namespace jax_attn::cuda

@@ -164,4 +164,25 @@ void local_tangent(const LocalTangent& call, const LaunchRule& rule, const Prefe
                nullptr, {}, tangents(*t.global_queries, {t.keys_for_globals, t.additional}));
 }
 
+void local_half(Role role, const Product& call, const LaunchRule& rule,
+                const Preference& preference, const Workspace& workspace, const Device& device) {
+  const LocalAttention& p = call.problem;
+  if (p.examples == 0) return;
+  const bool is_qk = role == Role::kQk, is_avt = role == Role::kAvt;
+  void* sums = is_qk ? nullptr : call.result;
+  check_limits(p, {sums});
+  const Launcher launcher(p, rule, preference, workspace, device, is_avt);
+  const Sets s(p, p.inputs, nullptr);
+
+  const Slots slots = {call.weights,
+                       is_qk ? static_cast<float*>(call.result) : nullptr,
+                       static_cast<uint32_t>(call.slots),
+                       {Divisor(call.spans[1] * call.spans[2]), Divisor(call.spans[2]), Divisor()},
+                       call.fill};
+  const RowResults results = {
+      {sums, nullptr}, nullptr, nullptr, Divisor(is_avt ? p.kv_heads : p.heads)};
+  launcher.run(role, is_avt ? s.keys : s.queries, {is_avt ? s.queries : s.keys}, results, nullptr,
+               {}, {}, slots);
+}
+
 }  // namespace jax_attn::cuda

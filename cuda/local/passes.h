@@ -2,6 +2,7 @@
 // limits, and std::runtime_error for an error of CUDA's.
 #pragma once
 
+#include "common/products.h"
 #include "cuda/local/choice.h"
 #include "cuda/local/workspace.h"
 
@@ -15,5 +16,9 @@ void local_backward(const LocalBackward& call, const LaunchRule& rule, const Pre
 
 void local_tangent(const LocalTangent& call, const LaunchRule& rule, const Preference& preference,
                    const Workspace& workspace, const Device& device);
+
+// `role` is that of a half. Only avt takes the workspace of a backward pass.
+void local_half(Role role, const Product& call, const LaunchRule& rule,
+                const Preference& preference, const Workspace& workspace, const Device& device);
 
 }  // namespace jax_attn::cuda

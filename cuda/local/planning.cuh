@@ -31,7 +31,9 @@ JAX_ATTN_DEVICE int count_round_heads(const Pass& pass, const Head& head) {
 }
 
 // As the host cuts rows, for those that depend on operands.
-JAX_ATTN_DEVICE void cut_rows(const SetAxis<true>& rows, const Head& head, Cut& cut, Items& items) {
+template <bool kAnySets>
+JAX_ATTN_DEVICE void cut_rows(const SetAxis<kAnySets>& rows, const Head& head, Cut& cut,
+                              Items& items) {
   const Pass& pass = rows.pass;
   if (rows.is_listed()) {
     const Range listed = rows.ranks(rows.present());
@@ -93,7 +95,7 @@ JAX_ATTN_DEVICE Range within_ranges(Range positions, const SetAxis<true>& rows, 
 
 // Plans the rows of the axis's `tile`, and each set's columns along the same axis.
 template <class C>
-JAX_ATTN_DEVICE void plan_axis(const SetAxis<C::kGeneral>& rows, const Cut& cut, uint32_t tile,
+JAX_ATTN_DEVICE void plan_axis(const SetAxis<C::kAnySets>& rows, const Cut& cut, uint32_t tile,
                                Item& item) {
   const Pass& pass = rows.pass;
   const int a = rows.a;
@@ -124,8 +126,8 @@ JAX_ATTN_DEVICE void plan_axis(const SetAxis<C::kGeneral>& rows, const Cut& cut,
   axis.group_size = steps_before(rows.anchor.extent, group, step);
 
 #pragma unroll 1
-  for (int l = 0; l < (C::kGeneral ? pass.column_set_count : 1); ++l) {
-    const SetAxis<C::kGeneral> columns = {pass, pass.column_sets[l], rows.example, a, rows.anchor};
+  for (int l = 0; l < (C::kAnySets ? pass.column_set_count : 1); ++l) {
+    const SetAxis<C::kAnySets> columns = {pass, pass.column_sets[l], rows.example, a, rows.anchor};
     const bool is_dilated = columns.is(SetKind::kWindow);
     const int column_group = is_dilated ? group : 0;
     const Divisor column_step = is_dilated ? step : Divisor();
@@ -135,7 +137,7 @@ JAX_ATTN_DEVICE void plan_axis(const SetAxis<C::kGeneral>& rows, const Cut& cut,
         return reach<C>(pass, rows.example, columns.set, a, axis, member);
       };
       Range positions = columns.present();
-      if constexpr (C::kGeneral) {
+      if constexpr (C::kAnySets) {
         positions = within_segments(positions, rows, axis, columns);
         positions = within_ranges<C>(positions, rows, axis, columns.set);
       }
@@ -152,7 +154,7 @@ JAX_ATTN_DEVICE void plan_item(const Pass& pass, uint32_t block, uint32_t index,
   // The other lanes stay only for the shuffles, after which ptxas knows the warp to be together.
   const int a = min(lane(), kAxes - 1);
   const Head head = find_head<C>(pass, block);
-  const SetAxis<C::kGeneral> rows = {pass, pass.rows, head.example, a,
+  const SetAxis<C::kAnySets> rows = {pass, pass.rows, head.example, a,
                                      pass.problem.anchor(head.example, a)};
   Cut cut = pass.cuts[a];
   Items items = pass.items;
@@ -161,7 +163,7 @@ JAX_ATTN_DEVICE void plan_item(const Pass& pass, uint32_t block, uint32_t index,
     if (pass.rows_depend_on_operands) cut_rows(rows, head, cut, items);
     if (C::kRowsAreKeys && pass.has_rounds) query_heads = count_round_heads(pass, head);
     const auto& [dense_gradient, layout] = pass.dense_gradient;
-    const bool waits = !C::kRowsAreKeys && dense_gradient &&
+    const bool waits = !C::kRowsAreKeys && !C::kIsHalf && dense_gradient &&
                        static_cast<int>(layout.sharer(head.example, head.query_head)) != pass.round;
     if (query_heads == 0 || waits) items.count = 0;
   }
@@ -180,7 +182,7 @@ JAX_ATTN_DEVICE void plan_item(const Pass& pass, uint32_t block, uint32_t index,
   if (C::kGeneral && index >= items.count) return;
 
 #pragma unroll 1
-  for (int l = 0; a < 2 && l < (C::kGeneral ? pass.column_set_count : 1); ++l) {
+  for (int l = 0; a < 2 && l < (C::kAnySets ? pass.column_set_count : 1); ++l) {
     item.column_sets[l].sources[a] = source(head, pass.column_sets[l], a);
   }
   plan_axis<C>(rows, cut, index / items.parts / cut.later_tiles % cut.tiles, item);

@@ -29,7 +29,7 @@ class Results {
     const RowResults& results = pass_.results;
     Target target = {index != kNoToken, work_.is_real[number] != 0, item_.parts > 1, 0};
     if (target.is_partial) {
-      const bool is_listed = C::kGeneral && pass_.rows.kind == SetKind::kGlobal;
+      const bool is_listed = C::kAnySets && pass_.rows.kind == SetKind::kGlobal;
       const int rank = item_.rows[kAxes - 1].run.rank + pass_.rows.shape.offset(number, kAxes - 1);
       const int64_t slot = item_.head.number * pass_.splitting.capacity +
                            int64_t{item_.part} * item_.row_count +

@@ -11,7 +11,7 @@ class Rows {
  public:
   JAX_ATTN_DEVICE Rows(const Pass& pass, Work<C>& work)
       : pass_(pass), item_(work.item), work_(work) {
-    const Token<C::kGeneral> token = row_token<C::kGeneral>(pass, item_, C::own_row());
+    const Token<C::kAnySets> token = row_token<C::kAnySets>(pass, item_, C::own_row());
     bool is_real = true;
     unrolled<kAxes>([&](int a) {
       is_real &= item_.rows[a].present_begin <= member(a) && member(a) < item_.rows[a].present_end;
@@ -66,6 +66,7 @@ class Rows {
   }
 
   // In its array, or kNoToken if it is not real.
+  JAX_ATTN_DEVICE int own_index() const { return index_; }
   JAX_ATTN_DEVICE int index(int r) const { return of_row(r, index_); }
 
  private:

@@ -17,8 +17,12 @@ struct Config {
   static constexpr Role kRole = kRole_;
   static constexpr bool kIsWgmma = kFamily == Family::kWgmma;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
-  static constexpr bool kHasDropout = kGeneral && !kIsWgmma;
-  static constexpr bool kRowsAreKeys = kRole == Role::kKeyGradient;
+  static constexpr bool kIsHalf = is_half(kRole);
+  // Without this a pass has one set of columns, in windows, and no operand for pairs or ranges.
+  static constexpr bool kAnySets = kGeneral && !kIsHalf;
+  static constexpr bool kHasDropout = kGeneral && !kIsWgmma && !kIsHalf;
+  static constexpr bool kIsKeyGradient = kRole == Role::kKeyGradient;
+  static constexpr bool kRowsAreKeys = has_keys_as_rows(kRole);
   static constexpr bool kIsTangent = kRole == Role::kTangent;
   static constexpr bool kMaySumBias = kGeneral && kRole == Role::kQueryGradient;
   static constexpr int kDim = kDim_, kRowBytes = kDim * Math::kBytes;
@@ -26,9 +30,11 @@ struct Config {
   static constexpr Blocking kBlocking = blocking(kFamily, kRole, kVariant, kDim, Math::kBytes);
   static constexpr int kRows = kBlocking.rows, kColumns = kBlocking.columns;
   static constexpr int kBands = kBlocking.bands, kShares = kBlocking.shares;
-  static constexpr int kRowArrays = kRole == Role::kForward ? 1 : 2;
+  static constexpr int kRowArrays = row_arrays(kRole);
   // The tangents of a tile's arrays come after those arrays.
-  static constexpr int kStageArrays = kIsTangent ? 4 : kIsWgmma && kRole == Role::kForward ? 1 : 2;
+  static constexpr int kStageArrays = kIsTangent                                         ? 4
+                                      : kIsHalf || (kIsWgmma && kRole == Role::kForward) ? 1
+                                                                                         : 2;
 
   // *Workers* multiply. Producers come before them in the block, and without any the workers fetch.
   static constexpr int kWarps = kBlocking.warps(), kWorkers = kWarps * kLanes;
@@ -39,10 +45,16 @@ struct Config {
 
   // The blocks that a multiprocessor's registers should hold: left to choose, ptxas spills to reach
   // the next number. A thread needs its accumulators, and room for operands and addresses.
-  static constexpr int kSumColumns = kDim / kShares * (kRowsAreKeys ? 2 : 1);
-  static constexpr int kPairColumns = kColumns * (kRowArrays + kGeneral);
+  static constexpr int kSumColumns = kDim / kShares *
+                                     (kIsKeyGradient       ? 2
+                                      : kRole == Role::kQk ? 0
+                                                           : 1);
+  static constexpr int kPairColumns = kColumns * (kIsHalf ? 1 : kRowArrays + kGeneral);
   static constexpr int kRegisters = kWarpRows * (kSumColumns + kPairColumns) / kLanes +
-                                    (kGeneral ? 100 : 72) + (Math::kBytes == 4 ? 16 : 0);
+                                    (kIsHalf    ? 64
+                                     : kGeneral ? 100
+                                                : 72) +
+                                    (Math::kBytes == 4 ? 16 : 0);
   static constexpr int kBlocks = (kRegisters <= 128 ? 16 : kRegisters <= 168 ? 12 : 8) / kWarps;
 
   // One for each column.
@@ -95,6 +107,12 @@ using Optional = std::conditional_t<kNeeded, T, Unused>;
 // How much of a tile a warp's rows see. A stage that says `kEnd` holds no tile, and ends a walk.
 enum class Sight { kNone, kPart, kWhole, kEnd };
 
+// In halves/slots.cuh.
+template <class C>
+struct StageSlots;
+template <class C>
+struct SlotTile;
+
 // One tile of columns.
 template <class C>
 struct Stage {
@@ -102,10 +120,11 @@ struct Stage {
   typename C::Bits masks[C::kRows];  // with mma.sync, what the window alone lets each row see
   // For a walk that isolates, one bit for each column. See isolation.cuh.
   uint32_t spoiled_columns[ceil_div(C::kColumns, kLanes)];
-  alignas(16) Optional<C::kRowsAreKeys, ColumnStatistics<C::kColumns>> statistics;
+  alignas(16) Optional<C::kIsKeyGradient, ColumnStatistics<C::kColumns>> statistics;
   Optional<C::kGeneral, ColumnTraits<C::kColumns>> traits;
   // A key's code depends on the query head, which changes as the walk goes on.
   Optional<C::kHasDropout && C::kRowsAreKeys, uint32_t[C::kRows]> row_dropout_codes;
+  Optional<C::kIsHalf, StageSlots<C>> slots;
   Optional<C::kIsWgmma, Sight[C::kWarps]> sights;
 };
 
@@ -148,10 +167,11 @@ struct RowTiles {
 // That of an mma.sync kernel.
 template <class C>
 struct Shared {
-  RowTiles<C> rows;
+  Optional<(C::kRowArrays > 0), RowTiles<C>> rows;
   Work<C> work;
   Corner corners[2];  // of the tile to fetch next, and of the one after it, in turns
   Optional<C::kMaySumBias, BiasTerms<C>> bias_terms;
+  Optional<C::kRole == Role::kQk, SlotTile<C>> scores;
   Optional<C::kRole == Role::kForward || C::kIsTangent, SoftmaxState<C>> softmax;
   Stage<C> stages[2];  // a launch may leave out the second
 

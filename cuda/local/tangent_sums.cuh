@@ -85,7 +85,6 @@ class TangentSums {
  private:
   static constexpr int kRows = Pairs::kRows;
   static constexpr float kLimit = 1 << 15;
-  static constexpr uint32_t kExponent = 0x7f800000;
 
   // With its sink, by which the other weights `decay`.
   struct Row {
@@ -125,13 +124,9 @@ class TangentSums {
     if (!__any_sync(kAllLanes, is_large)) return false;
     unrolled<kRows>([&](int r) {
       const float ratio = fmaxf(quad_max(largest[r]) * (2 / kLimit), 1);
-      excess[r] = __uint_as_float(__float_as_uint(ratio) & kExponent);
+      excess[r] = power_below(ratio);
     });
     return true;
-  }
-
-  JAX_ATTN_DEVICE static float inverse_of_power(float x) {
-    return __uint_as_float(2 * __float_as_uint(1) - __float_as_uint(x));
   }
 
   float centers_[kRows] = {};

@@ -92,17 +92,19 @@ AxisCounts count_axis(const AxisProblem& axis, bool rows_are_keys) {
 }
 
 Tiling search_windows(const AxisProblems& problem, const TokenSet& rows, int row_count,
-                      const TokenSet& columns, int column_count, int rank) {
+                      const TokenSet& columns, int column_count, int rank, int key_bits) {
   ++searches;
   AxisCounts axes[kAxes];
   for (int a = 0; a < kAxes; ++a) axes[a] = count_axis(problem[a], !rows.are_queries);
   std::vector<Tiling> tilings;
   for_each_shape(rows, row_count, [&](const Bits& r) {
+    if (!rows.are_queries && r[kLastAxis] < key_bits) return;
     const int64_t row_tiles =
         axes[0].row_tiles[r[0]] * axes[1].row_tiles[r[1]] * axes[2].row_tiles[r[2]];
     Bits best = {};
     double fewest = std::numeric_limits<double>::infinity();
     for_each_shape(columns, column_count, [&](const Bits& c) {
+      if (rows.are_queries && c[kLastAxis] < key_bits) return;
       double visits = row_tiles;
       for (int a = 0; a < kAxes; ++a) visits *= axes[a].visits[r[a]][c[a]];
       if (visits >= fewest) return;
@@ -196,11 +198,11 @@ TileShape search_whole(const TokenSet& set, int count) {
 }  // namespace
 
 Tiling tile_windows(const LocalAttention& p, const TokenSet& rows, int row_count,
-                    const TokenSet& columns, int column_count, int rank) {
+                    const TokenSet& columns, int column_count, int rank, int key_bits) {
   const AxisProblems problem = axis_problems(p, rows, columns);
-  static Memo<std::tuple<AxisProblems, bool, int, int, int>, Tiling> known;
-  return known.get({problem, rows.are_queries, row_count, column_count, rank}, [&] {
-    return search_windows(problem, rows, row_count, columns, column_count, rank);
+  static Memo<std::tuple<AxisProblems, bool, int, int, int, int>, Tiling> known;
+  return known.get({problem, rows.are_queries, row_count, column_count, rank, key_bits}, [&] {
+    return search_windows(problem, rows, row_count, columns, column_count, rank, key_bits);
   });
 }
 

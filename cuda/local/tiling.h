@@ -15,9 +15,9 @@ struct Tiling {
 };
 
 // For rows on the grid and the columns in their windows. `rank` passes over so many of the rows'
-// best shapes.
+// best shapes. A tile of keys has at least 2^`key_bits` along the last axis.
 Tiling tile_windows(const LocalAttention& problem, const TokenSet& rows, int row_count,
-                    const TokenSet& columns, int column_count, int rank);
+                    const TokenSet& columns, int column_count, int rank, int key_bits);
 
 // For a kernel that holds a tile's whole halo, and gives each warp a box of the tile's rows.
 struct HaloTiling {

@@ -7,7 +7,7 @@
 namespace jax_attn::cuda {
 
 // A token of an item, by its member in each axis's run.
-template <bool kGeneral>
+template <bool kAnySets>
 struct Token {
   int index = kNoToken;  // in its array, unless the tile reaches past the runs
   uint32_t places[kAxes] = {}, ranks[kAxes] = {};
@@ -21,7 +21,7 @@ struct Token {
     unrolled<kAxes>([&](int a) {
       const Run run = runs(a);
       const int member = corner.members[a] + set.shape.offset(number, a);
-      const SetAxis<kGeneral> axis = {pass, set, head.example, a, {}};
+      const SetAxis<kAnySets> axis = {pass, set, head.example, a, {}};
       exists &= member < run.count;
       if (exists || !axis.is_listed()) places[a] = axis.place(run, member);
       ranks[a] = run.rank + member;
@@ -31,8 +31,8 @@ struct Token {
   }
 };
 
-template <bool kGeneral>
-JAX_ATTN_DEVICE Token<kGeneral> row_token(const Pass& pass, const Item& item, int number) {
+template <bool kAnySets>
+JAX_ATTN_DEVICE Token<kAnySets> row_token(const Pass& pass, const Item& item, int number) {
   return {pass, item.head, pass.rows, [&](int a) { return item.rows[a].run; }, {}, number};
 }
 
@@ -62,8 +62,9 @@ JAX_ATTN_DEVICE uint32_t bias_label(const LocalAttention& p, const TokenSet& set
 // These are for a token that is present in its example's grid. `query_head` is among those of all
 // examples.
 
+template <bool kAnySets>
 JAX_ATTN_DEVICE uint32_t position_of(const Item& item, const TokenSet& set,
-                                     const Token<true>& token, int a) {
+                                     const Token<kAnySets>& token, int a) {
   const Anchor& anchor = item.rows[a].anchor;
   return token.places[a] + (set.are_queries ? anchor.query_origin : anchor.key_origin);
 }
@@ -81,11 +82,11 @@ JAX_ATTN_DEVICE uint32_t dropout_code(const Pass& pass, const Item& item, const 
 
 template <class C>
 JAX_ATTN_DEVICE Traits read_traits(const Pass& pass, const Item& item, const TokenSet& set,
-                                   const Token<true>& token, uint32_t query_head) {
+                                   const Token<C::kAnySets>& token, uint32_t query_head) {
   const LocalAttention& p = pass.problem;
   const uint32_t example = item.head.example;
   Traits traits;
-  if (set.kind == SetKind::kAdditional) {
+  if (C::kAnySets && set.kind == SetKind::kAdditional) {
     traits.is_unmasked = is_real_additional(p.data, example * p.additional + token.index);
   } else {
     // Masks are over the keys, and a query takes those of its position.
@@ -94,14 +95,16 @@ JAX_ATTN_DEVICE Traits read_traits(const Pass& pass, const Item& item, const Tok
       key = key * static_cast<uint32_t>(p.keys[a]) +
             (position_of(item, set, token, a) - item.rows[a].anchor.key_origin);
     });
-    traits.bias_label = bias_label(p, set, token.ranks);
+    if (!C::kIsHalf) traits.bias_label = bias_label(p, set, token.ranks);
     const int64_t entry = example * p.key_count() + key;
     traits.is_unmasked = p.data.token_mask ? p.data.token_mask[entry] : 1;
-    if (set.skips_global) traits.is_another_sets = p.data.global_mask[entry];
+    if (C::kAnySets && set.skips_global) traits.is_another_sets = p.data.global_mask[entry];
     if (p.data.segment_ids) traits.segment = p.data.segment_ids[entry];
   }
-  if (C::kHasDropout && p.data.dropout_seeds)
-    traits.dropout_code = dropout_code(pass, item, set, token, query_head);
+  if constexpr (C::kHasDropout) {
+    if (p.data.dropout_seeds)
+      traits.dropout_code = dropout_code(pass, item, set, token, query_head);
+  }
   return traits;
 }
 

@@ -141,7 +141,7 @@ JAX_ATTN_DEVICE void find_visible_box(const Pass& pass, int column_set, const Ro
     if (is_real) {
       ranks = reach<C>(pass, item.head.example, pass.column_sets[column_set], a, item.rows[a],
                        rows.member(a));
-      if constexpr (C::kGeneral && !C::kRowsAreKeys) {
+      if constexpr (C::kAnySets && !C::kRowsAreKeys) {
         if (a == kAxes - 1 && pass.problem.data.key_ranges &&
             is_in_sequence(pass, pass.column_sets[column_set])) {
           ranks = intersect(ranks, ranks_in_range(pass, work, column_set));
@@ -171,8 +171,17 @@ JAX_ATTN_DEVICE Bits tokens_at(const TileShape& shape, int a, int offset) {
   }
 }
 
-// What a lane's row sees of the tile that starts at `corner`. Along each axis that is one stretch
-// of bits in every period, and one subtraction sets all the stretches.
+// The tokens of a tile whose offsets along axis `a` lie in a range, which may reach past the tile.
+// That is one stretch of bits in every period, and one subtraction sets all the stretches.
+template <class Bits>
+JAX_ATTN_DEVICE Bits tokens_between(const TileShape& shape, int a, int begin, int end) {
+  const auto at = [&](int offset) {
+    return tokens_at<Bits>(shape, a, max(min(offset, shape.size(a)), 0));
+  };
+  return at(end) - at(begin);
+}
+
+// What a lane's row sees of the tile that starts at `corner`.
 template <class C>
 JAX_ATTN_DEVICE TileMask<C> window_mask(const VisibleBoxes<C>& visible, const TileShape& shape,
                                         const Corner& corner) {
@@ -183,10 +192,7 @@ JAX_ATTN_DEVICE TileMask<C> window_mask(const VisibleBoxes<C>& visible, const Ti
     const int begin = seen.begin - corner.members[a], end = seen.end - corner.members[a];
     // In wide windows this branch nearly always pays.
     if (C::kIsWgmma && begin <= 0 && end >= shape.size(a)) return;
-    const auto at = [&](int offset) {
-      return tokens_at<Bits>(shape, a, max(min(offset, shape.size(a)), 0));
-    };
-    bits &= at(end) - at(begin);
+    bits &= tokens_between<Bits>(shape, a, begin, end);
   });
   return {bits};
 }

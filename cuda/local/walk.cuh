@@ -7,11 +7,17 @@
 
 namespace jax_attn::cuda {
 
+// For a kernel that needs nothing of a tile but its columns.
+struct NothingMore {
+  template <class C>
+  JAX_ATTN_DEVICE void fetch(const Corner&, TileMask<C>, Stage<C>&) const {}
+};
+
 // Fetches the tile at which so many are `left`, and notes where the next one starts. A barrier goes
 // between two calls.
-template <class C>
+template <class C, class More>
 JAX_ATTN_DEVICE void fetch_next(const Pass& pass, Shared<C>& shared, const Rows<C>& rows, int l,
-                                unsigned left, Stage<C>& stage) {
+                                unsigned left, const More& more, Stage<C>& stage) {
   const Work<C>& work = shared.work;
   const Corner corner = shared.corners[left % 2];
   const Corner next = next_tile<C>(pass, work.item, l, corner);
@@ -20,20 +26,21 @@ JAX_ATTN_DEVICE void fetch_next(const Pass& pass, Shared<C>& shared, const Rows<
   const TileMask<C> mask = window_mask(work.visible, pass.column_sets[l].shape, corner);
   if constexpr (C::kGeneral) columns.note_traits(rows, stage);
   columns.fetch(stage);
+  more.fetch(corner, mask, stage);
   if (C::is_keeper()) stage.masks[C::own_row()] = mask.bits;
 }
 
 // Calls `visit(columns, stage, mask)` on the whole block for each tile of each column set. The
-// rows' vectors have arrived by then.
-template <class C, class Visit>
+// rows' vectors have arrived by then, and so has what `more` fetches for the tile.
+template <class C, class Visit, class More = NothingMore>
 JAX_ATTN_DEVICE void walk(const Pass& pass, Shared<C>& shared, const Rows<C>& rows, bool isolates,
-                          Visit visit) {
+                          Visit visit, const More& more = {}) {
   Work<C>& work = shared.work;
   const bool overlaps = pass.stages == 2;
   if (C::kGeneral && !__syncthreads_or(C::is_keeper() && rows.is_real())) return wait_for_copies();
 
 #pragma unroll 1
-  for (int l = 0; l < (C::kGeneral ? pass.column_set_count : 1); ++l) {
+  for (int l = 0; l < (C::kAnySets ? pass.column_set_count : 1); ++l) {
     if (C::is_keeper()) find_visible_box(pass, l, rows, work);
     const TileSpan<C> span(pass, work.item, l);
     unsigned left = span.count;
@@ -50,7 +57,7 @@ JAX_ATTN_DEVICE void walk(const Pass& pass, Shared<C>& shared, const Rows<C>& ro
       fetched = -1;
       if (left > 0 && (overlaps || ready < 0)) {
         fetched = ready == 0;
-        fetch_next(pass, shared, rows, l, left--, shared.stages[fetched]);
+        fetch_next(pass, shared, rows, l, left--, more, shared.stages[fetched]);
       }
       if (ready >= 0) {
         Stage<C>& stage = shared.stages[ready];
@@ -62,7 +69,7 @@ JAX_ATTN_DEVICE void walk(const Pass& pass, Shared<C>& shared, const Rows<C>& ro
       if (isolates && fetched >= 0) {
         wait_for_copies();
         __syncthreads();
-        screen(shared.stages[fetched], shared.stages[fetched].tiles[1],
+        screen(shared.stages[fetched], shared.stages[fetched].tiles[C::kStageArrays > 1],
                C::kIsTangent && pass.tangents.column_sets[l][1]);
       }
     } while (left > 0 || fetched >= 0);

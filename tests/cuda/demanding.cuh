@@ -1,4 +1,5 @@
 // The kernels that come closest to the limits of registers and shared memory.
+#include "cuda/local/halves/kernel_set.cuh"
 #include "cuda/local/kernel_set.cuh"
 #include "cuda/local/small/kernel_set.cuh"
 #include "cuda/local/tangent.cuh"
@@ -13,6 +14,8 @@ INSTANTIATE(Float16, kForward, kGeneral, 256);
 INSTANTIATE(Float16, kQueryGradient, kGeneral, 256);
 INSTANTIATE(Float16, kKeyGradient, kGeneral, 128);
 INSTANTIATE(Float16, kTangent, kGeneral, 256);
+INSTANTIATE(Float16, kAv, kGeneral, 128);
+INSTANTIATE(Float16, kAvt, kGeneral, 256);
 template __global__ void small::persistent<Float16, Role::kForward, true, 64>(
     const __grid_constant__ small::Call);
 template __global__ void small::persistent<Float16, Role::kKeyGradient, true, 64>(

@@ -11,7 +11,7 @@ import pytest
 import jax_attn
 from tests.cuda.test_kernels import FEATURES
 from tests.ops.test_steps import EVERY_FEATURE
-from tests.support import accuracy, cases
+from tests.support import accuracy, cases, halves
 from tests.support.backends import ON_GPU, cuda_backend, on_cuda
 from tools.preferring import preferring
 
@@ -54,6 +54,12 @@ def test_small_cases_of_tangents(name):
         accuracy.check_tangents(SMALL[name], backend)
 
 
+@pytest.mark.parametrize("name", ["plain", "small windows"])
+def test_small_cases_of_the_halves(name):
+    with on_cuda() as backend:
+        accuracy.check(halves.of(SMALL[name]), backend)
+
+
 def size(full):
     return full if ON_GPU else full // 20
 
@@ -80,6 +86,15 @@ BUSY = {
 def test_results_repeat_bit_for_bit(name):
     with on_cuda() as backend:
         first, *others = (accuracy.run(BUSY[name], backend) for _ in range(6))
+    for other in others:
+        np.testing.assert_equal(other, first)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_halves_repeat_bit_for_bit(dtype):
+    case = halves.of(cases.neighborhood((size(161), size(167)), (7, 7), heads=3, dtype=dtype))
+    with on_cuda() as backend:
+        first, *others = (accuracy.run(case, backend) for _ in range(6))
     for other in others:
         np.testing.assert_equal(other, first)
 

@@ -46,5 +46,5 @@ def case_named(name):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("name", CASES)
-def test_results_and_gradients(name, host_backend):
-    accuracy.check(case_named(name), host_backend)
+def test_results_and_gradients(name, backend):
+    accuracy.check(case_named(name), backend)

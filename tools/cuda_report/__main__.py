@@ -12,7 +12,7 @@ import numpy as np
 
 import jax_attn
 from tools import emulator, toolkit
-from tools.cuda_report import costs, decoding, small_windows, tile_loops
+from tools.cuda_report import costs, decoding, halves, small_windows, tile_loops
 from tools.cuda_report.schedule import BENCHMARKS
 from tools.preferring import preferring
 
@@ -72,8 +72,17 @@ def _train_small_windows(dtype: str, dim: int, has_bias: bool) -> None:
         _train(attention, dtype, *[(24, 24, 2, dim)] * 3, (2, 13, 13))
 
 
+def _train_halves(variant: str, dtype: str, dim: int) -> None:
+    def both(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        scores = jax_attn.neighborhood_qk(q, k, (7, 7), backend="cuda")
+        return jax_attn.neighborhood_av(scores, v, (7, 7), backend="cuda")
+
+    with preferring(emulator.backend().module, "mma_sync", variant):
+        _train(both, dtype, *[(14, 14, 1, dim)] * 3)
+
+
 def small_steps() -> Iterator[tuple[Callable[[], None], str]]:
-    """With their precisions. Together they launch every kernel of training and forward mode."""
+    """With their precisions. Together they launch every kernel but a decoding step's."""
     windowed = partial(jax_attn.windowed_attention, window=20, backend="cuda")
     arithmetics = [(dtype, "default") for dtype in ("float32", "bfloat16", "float16")]
     for (dtype, precision), dim in itertools.product(
@@ -83,7 +92,9 @@ def small_steps() -> Iterator[tuple[Callable[[], None], str]]:
         for way in (_train, _push_forward):
             yield partial(way, windowed, dtype, head, head, head), precision
             yield partial(way, _with_features, dtype, (64, 2, dim), head, head, (2, 41)), precision
+        yield partial(_train_halves, "general", dtype, dim), precision
         if dtype != "float32" and dim in (32, 64):
+            yield partial(_train_halves, "small", dtype, dim), precision
             for has_bias in (False, True):
                 yield partial(_train_small_windows, dtype, dim, has_bias), precision
         if dtype != "float32" and dim in (64, 128):
@@ -177,6 +188,12 @@ def main() -> None:
         "The same with the kernels for small windows, and a closer bound for the tiled ones.",
         ["Kernel", "Visits of a block", "Steps of a warp", "At most", "Tiled, at least"],
         small_windows.query_rows(),
+    )
+    table(
+        "The halves of an attention. Sectors are those of global memory that each of a warp's "
+        "instructions reaches, summed over the instructions that move slots.",
+        halves.COLUMNS,
+        halves.rows(),
     )
     table(
         "A decoding step of 32 heads x 128 on 4,096 keys, at batch 16. Warp instructions, of "

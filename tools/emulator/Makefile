@@ -15,7 +15,8 @@ $(OUT)/emulator.so: $(OBJECTS)
 	mv $@.new $@
 
 # Flattening triples the time to compile, so of attention's instances only bfloat16's get it.
-OTHER_TYPES := float16 tf32 tf32x3 wgmma_float16 small_float16 tangent_float16 tangent_float32
+OTHER_TYPES := float16 tf32 tf32x3 wgmma_float16 small_float16 tangent_float16 tangent_float32 \
+	halves_float16 halves_float32
 $(OTHER_TYPES:%=$(OUT)/cuda/local/instances/%.cu.o): FLAGS += -DEMULATOR_KEEPS_CALLS
 
 # Kernels stay visible so that a launch can find its name.

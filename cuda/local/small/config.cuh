@@ -21,18 +21,20 @@ template <class Math_, Role kRole_, bool kBiased_, int kDim_>
 struct Config {
   using Math = Math_;
   static constexpr Role kRole = kRole_;
-  static constexpr bool kBiased = kBiased_, kGeneral = false;
-  static constexpr bool kRowsAreKeys = kRole == Role::kKeyGradient;
+  static constexpr bool kBiased = kBiased_, kGeneral = false, kAnySets = false;
+  static constexpr bool kIsHalf = is_half(kRole), kHasLabels = kBiased || kIsHalf;
+  static constexpr bool kIsKeyGradient = kRole == Role::kKeyGradient;
+  static constexpr bool kRowsAreKeys = has_keys_as_rows(kRole);
   static constexpr int kDim = kDim_, kChunks = kDim * Math::kBytes / kChunkBytes;
-  static constexpr int kRowArrays = kRole == Role::kForward ? 1 : 2;
+  static constexpr int kRowArrays = row_arrays(kRole), kHaloArrays = kIsHalf ? 1 : 2;
 
   using RowTile = SharedTile<kRows, kChunks * kChunkBytes>;
   using Sums = WeightedSums<Math, 1, kDim>;
 
-  // A slot holds a token's two vectors side by side, and so fills whole lines of banks. Its chunk c
-  // lies at the first one XOR c. Neighbours start in opposite halves of a line, since two are
-  // copied at once.
-  static constexpr int kSlotChunks = 2 * kChunks;
+  // A slot holds a token's two vectors side by side, or a half's one, in whole lines of banks. Its
+  // chunk c lies at the first one XOR c. Neighbours start in opposite halves of a line, since two
+  // are copied at once.
+  static constexpr int kSlotChunks = slot_bytes(kRole, kChunks* kChunkBytes) / kChunkBytes;
   JAX_ATTN_DEVICE static uint32_t first_chunk(uint32_t slot, uint32_t place) {
     return slot * kSlotChunks + place % 2 * 4 + place / 2 % 4;
   }

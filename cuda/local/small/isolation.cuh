@@ -63,7 +63,7 @@ JAX_ATTN_DEVICE void spoil_exposed(const Layout& layout, const Survey<C>& survey
     // Only the vectors that are summed can leak. The others just give scores.
     StepVectors<C> first(layout, visit, step, 0), second(layout, visit, step, 1);
     if (C::kRole != Role::kForward) counts.add(ones, first, 0, C::kDim);
-    if (C::kRole != Role::kQueryGradient) counts.add(ones, second, 0, C::kDim);
+    if (C::kRole != Role::kQueryGradient && !C::kIsHalf) counts.add(ones, second, 0, C::kDim);
   }
   float totals[Pairs::kRows] = {};
   counts.for_each([&](float x, int r, int) { totals[r] += x; });

@@ -7,6 +7,7 @@
 
 #include "cuda/local/blocking.h"
 #include "cuda/local/pass.h"
+#include "cuda/matrix_descriptor.h"
 
 namespace jax_attn::cuda::small {
 
@@ -20,6 +21,10 @@ constexpr int kMostForwardSteps = 9;
 
 // So that places and offsets can share words. See survey.cuh.
 constexpr int kMostSlots = 511, kMostHaloBytes = 1 << 16;
+
+JAX_ATTN_INLINE constexpr int slot_bytes(Role role, int row_bytes) {
+  return is_half(role) ? kLineBytes : 2 * row_bytes;
+}
 
 // A box of any size, whose tokens are numbered row-major.
 struct Box {
@@ -61,16 +66,18 @@ struct Layout {
   // Offsets in shared memory, which starts with the block's Item.
   int slots_at;           // Slot[halo.count]
   int steps_at;           // Step[kWarps][steps][32]
-  int places_at;          // uint32_t[kWarps][steps][kStepColumns], where columns are queries
-  int labels_at;          // the same, with a bias
+  int places_at;          // uint32_t[kWarps][steps][kStepColumns], for dK and dV
+  int labels_at;          // the same, with a bias and in the halves
   int cells_at;           // float[bias_entries][kCellsInLine], if the pass sums its gradient
+  int scores_at;          // qk's float[kRows][Slots::count]
   uint32_t stages_at[2];  // the second is 0 if there is no room for it
   int stage_bytes;
 
   // Offsets in a stage, which starts with the rows' vectors.
-  int halo_at;        // both arrays' vectors for each slot
+  int halo_at;        // the vectors for each slot
   int statistics_at;  // QueryStatistics for each row, or for each place
   int bias_at;        // the head's table
+  int weights_at;     // av's float[kRows][Slots::count]
 };
 
 struct Call {

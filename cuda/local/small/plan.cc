@@ -6,7 +6,6 @@
 #include "cuda/local/kernels.h"
 #include "cuda/local/tiling.h"
 #include "cuda/local/workspace.h"
-#include "cuda/matrix_descriptor.h"
 
 namespace jax_attn::cuda::small {
 namespace {
@@ -20,14 +19,15 @@ Kernel kernel_for(Element element, Role role, bool is_biased, int64_t dim) {
                                       : find_kernel<BFloat16>(role, is_biased, dim);
 }
 
-// Whether all heads of all examples have the same tiles, their vectors are few enough, and a visit
-// gives finished results.
+// Whether all heads of all examples have the same tiles, their vectors and weights are few enough,
+// and a visit gives finished results.
 bool is_regular(Role role, const Pass& pass) {
   const LocalAttention& p = pass.problem;
   return !p.data.anchors && p.key_count() > 0 &&
          p.key_count() <= kMostVectors / (p.examples * p.heads) &&
          std::equal(p.keys, p.keys + kAxes, p.queries) &&
-         (role != Role::kKeyGradient || p.heads == p.kv_heads) &&
+         (!has_keys_as_rows(role) || p.heads == p.kv_heads) &&
+         pass.slots.count <= UINT32_MAX / (p.key_count() * p.heads) &&
          !(p.inputs.bias && pass.clips_bias);
 }
 
@@ -49,7 +49,7 @@ Layout lay_out(Role role, const Pass& pass, const HaloTiling& tiling, int row_by
     places += layout.skews[a] * (tiling.halo[a] - 1);
   }
 
-  const bool has_bias = pass.problem.inputs.bias, rows_are_keys = role == Role::kKeyGradient;
+  const bool has_bias = pass.problem.inputs.bias;
   const int entries = layout.bias_entries = static_cast<int>(pass.problem.bias_count());
   const int64_t column_words = kWarps * layout.steps * kStepColumns;
   int end = kItemBytes;
@@ -58,18 +58,20 @@ Layout lay_out(Role role, const Pass& pass, const HaloTiling& tiling, int row_by
   };
   layout.slots_at = take(layout.halo.count, sizeof(Slot));
   layout.steps_at = take(kThreads * layout.steps, sizeof(uint32_t));
-  layout.places_at = take(rows_are_keys ? column_words : 0, sizeof(uint32_t));
-  layout.labels_at = take(has_bias ? column_words : 0, sizeof(uint32_t));
+  layout.places_at = take(role == Role::kKeyGradient ? column_words : 0, sizeof(uint32_t));
+  layout.labels_at = take(has_bias || is_half(role) ? column_words : 0, sizeof(uint32_t));
   layout.cells_at = take(pass.sums_bias ? entries * kCellsInLine : 0, sizeof(float));
+  layout.scores_at = take(role == Role::kQk ? kRows * pass.slots.count : 0, sizeof(float));
   layout.stages_at[0] = end;
 
-  end = (role == Role::kForward ? 1 : 2) * kRows * row_bytes;
-  layout.halo_at = take(layout.halo.count, 2 * row_bytes);
-  layout.statistics_at = take(role == Role::kForward ? 0
-                              : rows_are_keys        ? places
-                                                     : kRows,
+  end = row_arrays(role) * kRows * row_bytes;
+  layout.halo_at = take(layout.halo.count, slot_bytes(role, row_bytes));
+  layout.statistics_at = take(role == Role::kKeyGradient     ? places
+                              : role == Role::kQueryGradient ? kRows
+                                                             : 0,
                               sizeof(QueryStatistics));
   layout.bias_at = take(entries, sizeof(float));
+  layout.weights_at = take(role == Role::kAv ? kRows * pass.slots.count : 0, sizeof(float));
   layout.stage_bytes = end;
   return layout;
 }
@@ -96,9 +98,10 @@ std::optional<Plan> plan(Role role, const Pass& pass, const Device& device) {
   const Kernel kernel = kernel_for(p.element, role, p.inputs.bias, dim);
   if (!kernel || !is_regular(role, pass)) return {};
   if (p.bias_count() * static_cast<int64_t>(sizeof(float)) > device.most_shared_bytes()) return {};
+  if (pass.slots.count > kMostSlots) return {};
 
   const int row_bytes = 2 * (dim > kLeastDim ? kMaxDim : kLeastDim);
-  const int most_slots = std::min(kMostSlots, kMostHaloBytes / (2 * row_bytes));
+  const int most_slots = std::min(kMostSlots, kMostHaloBytes / slot_bytes(role, row_bytes));
   const auto tiling = tile_halos(p, pass.rows, kRows, kWarpRows, most_slots);
   if (!tiling) return {};
   Layout layout = lay_out(role, pass, *tiling, row_bytes);
@@ -120,8 +123,8 @@ std::optional<Plan> plan(Role role, const Pass& pass, const Device& device) {
   return Plan{kernel, layout, tiling->rows, bytes(stages), blocks(stages), visits};
 }
 
-void load_kernels(Element element) {
-  for (Role role : {Role::kForward, Role::kQueryGradient, Role::kKeyGradient}) {
+void load_kernels(Element element, std::initializer_list<Role> roles) {
+  for (Role role : roles) {
     for (int dim = kLeastDim; dim <= kMaxDim; dim *= 2) {
       for (bool is_biased : {false, true}) load_kernel(kernel_for(element, role, is_biased, dim));
     }

@@ -1,6 +1,7 @@
 // Fits a pass to the kernels for small windows, and to a device.
 #pragma once
 
+#include <initializer_list>
 #include <optional>
 
 #include "cuda/device.h"
@@ -21,6 +22,6 @@ struct Plan {
 // pass.
 std::optional<Plan> plan(Role role, const Pass& pass, const Device& device);
 
-void load_kernels(Element element);
+void load_kernels(Element element, std::initializer_list<Role> roles);
 
 }  // namespace jax_attn::cuda::small

@@ -2,6 +2,7 @@
 // pairs attend.
 #pragma once
 
+#include "cuda/local/halves/terms.cuh"
 #include "cuda/local/small/config.cuh"
 #include "cuda/local/tokens.cuh"
 
@@ -55,7 +56,7 @@ class Survey {
 
   int own_index;                  // of the warp's row `lane() % kWarpRows`, or kNoToken
   int indices[Pairs::kRows];      // of a fragment's rows
-  uint32_t labels[Pairs::kRows];  // a row's and a column's add up to their entry in the bias table
+  uint32_t labels[Pairs::kRows];  // see `label_of`
   int steps = 1;                  // up to the last in which a pair of the warp's attends
 
   JAX_ATTN_DEVICE Slot slot(int number) const {
@@ -111,6 +112,20 @@ class Survey {
     return token.index == kNoToken ? kNoToken : token.index * static_cast<int>(heads);
   }
 
+  // A row's and a column's add up to their entry in the bias table. In a half they give their slot:
+  // among those of the block's rows for qk and av, and past the visit's first for avt.
+  JAX_ATTN_DEVICE uint32_t label_of(const Item& item, const TokenSet& set, bool is_query,
+                                    const Token<false>& token) const {
+    if (!C::kIsHalf) return bias_label(pass_.problem, set, token.ranks);
+    if (token.index == kNoToken) return 0;
+    const auto steps = [&](int a) -> int {
+      return is_query ? slot_along(pass_, item, a, token.ranks[a], 0) : token.ranks[a];
+    };
+    const uint32_t query =
+        C::kRowsAreKeys ? index_of(token, pass_.problem.heads) : first_row() + lane() % kWarpRows;
+    return slots_between(pass_.slots, steps) + (is_query ? query * pass_.slots.count : 0);
+  }
+
   JAX_ATTN_DEVICE void list_slots(const Item& item) const {
 #pragma unroll 1
     for (int slot = ptx::thread_index(); slot < layout_.halo.count; slot += kThreads) {
@@ -145,10 +160,10 @@ class Survey {
     const Token<false> token(
         pass_, item.head, pass_.rows, [&](int a) { return item.rows[a].run; }, at, 0);
     own_index = index_of(token, pass_.problem.heads);
-    const uint32_t label = bias_label(pass_.problem, pass_.rows, token.ranks);
+    const uint32_t label = label_of(item, pass_.rows, !C::kRowsAreKeys, token);
     unrolled<Pairs::kRows>([&](int r) {
       indices[r] = __shfl_sync(kAllLanes, own_index, Pairs::row(r));
-      if constexpr (C::kBiased) labels[r] = __shfl_sync(kAllLanes, label, Pairs::row(r));
+      if constexpr (C::kHasLabels) labels[r] = __shfl_sync(kAllLanes, label, Pairs::row(r));
     });
     return {pack(begin), pack(end)};
   }
@@ -189,10 +204,10 @@ class Survey {
       // The four columns of each lane of a quad lie side by side.
       const int word =
           (first_step_ + s) * kStepColumns + own_lane % 8 / 2 * 4 + own_lane / 8 * 2 + own_lane % 2;
-      if constexpr (C::kRowsAreKeys) shared_at<uint32_t>(layout_.places_at)[word] = place;
-      if constexpr (C::kBiased) {
+      if constexpr (C::kIsKeyGradient) shared_at<uint32_t>(layout_.places_at)[word] = place;
+      if constexpr (C::kHasLabels) {
         shared_at<uint32_t>(layout_.labels_at)[word] =
-            bias_label(pass_.problem, pass_.column_sets[0], column_token(item, at).ranks);
+            label_of(item, pass_.column_sets[0], C::kRowsAreKeys, column_token(item, at));
       }
     }
   }

@@ -4,6 +4,7 @@
 // heads. So the second-level cache serves what their halos and their lines have in common.
 #pragma once
 
+#include "cuda/local/small/halves.cuh"
 #include "cuda/local/small/survey.cuh"
 
 namespace jax_attn::cuda::small {
@@ -22,18 +23,18 @@ JAX_ATTN_DEVICE void fetch_statistics(const Call& call, const Visit& visit, uint
                     call.pass.workspace.statistics + (first + index), index != kNoToken);
 }
 
-// A thread copies the same chunk of both arrays, for every slot that falls to it.
+// A thread copies the same chunk of each array, for every slot that falls to it.
 template <class C>
 JAX_ATTN_DEVICE void fetch_halo(const Call& call, const Survey<C>& survey, const Visit& visit) {
   constexpr int kAtOnce = kThreads / C::kChunks, kBatch = 3;
   const uint32_t chunk = threadIdx.x % C::kChunks, halo = visit.stage + call.layout.halo_at;
   const auto fetch_slot = [&](Slot slot) {
     const uint32_t own = halo + (slot.offset() ^ chunk * kChunkBytes);
-    unrolled<2>([&](int array) {
+    unrolled<C::kHaloArrays>([&](int array) {
       fetch_chunk(call.pass.column_sets[0].arrays[array], visit.first_column, slot.index, chunk,
                   C::in_slot(own, array, 0));
     });
-    if (C::kRowsAreKeys && chunk == 0)
+    if (C::kIsKeyGradient && chunk == 0)
       fetch_statistics(call, visit, visit.first_column, slot.index, slot.place());
   };
 
@@ -77,6 +78,8 @@ JAX_ATTN_DEVICE void fetch(const Call& call, const Survey<C>& survey, const Visi
     fetch_statistics(call, visit, visit.first_row, survey.own_index,
                      first_row() + threadIdx.x % kLanes);
   }
+
+  if constexpr (C::kRole == Role::kAv) fetch_weights(call, survey, visit);
 
   // Under vmap each example may have a table of its own.
   if constexpr (C::kBiased) {

@@ -27,13 +27,19 @@ _LEAST_PART, _MOST_PARTS, _ENOUGH_BLOCKS, _ENOUGH_FLOAT32_BLOCKS = 64, 128, 512,
 # row in a part, the workspace stays at about an eighth of the cache.
 _KEYS_FOR_EACH_ROW = 8
 
+_WORKSPACE_SIZES = (
+    *("queries", "keys", "bias_shape", "additional"),
+    *("heads", "kv_heads", "head_dim", "value_dim"),
+)
+
 
 def _sizes(call: Call) -> dict[str, Any]:
     sizes = {name.lstrip("*"): size for name, size in call.extents.items()}
-    return {"bias_shape": (0,) * AXES, "additional": 0} | sizes
+    return {"bias_shape": (0,) * AXES, "additional": 0, "value_dim": sizes["head_dim"]} | sizes
 
 
-def obstacle(backend: Native, call: Call) -> str | None:
+def broken_limit(backend: Native, call: Call) -> str | None:
+    """Returns a limit of the tiled kernels that an attention, or a half of one, exceeds."""
     module, sizes = backend.module, _sizes(call)
     if call.dtype != jnp.float16 and any(a < 80 for a in backend.architectures()):
         return (
@@ -44,18 +50,28 @@ def obstacle(backend: Native, call: Call) -> str | None:
         return SYMBOLIC_WORKSPACE
     if max(sizes["head_dim"], sizes["value_dim"]) > module.max_dim:
         return f"its kernels take a head_dim up to {module.max_dim}"
-    cached = call.inputs.cached_key
-    is_wide = cached is not None and cached.dtype == jnp.float32 and cached.shape[-1] > 224
-    if is_wide and any(a < 80 for a in backend.architectures()):
-        return "an sm_75 has too little shared memory for a float32 cache of this head_dim"
     queries = [*sizes["queries"], sizes["heads"] // sizes["kv_heads"]]
     grids = (queries, sizes["keys"], sizes["bias_shape"], [sizes["additional"]])
     if any(math.prod(max(size, 1) for size in grid) > module.max_tokens for grid in grids):
         return f"its kernels take up to {module.max_tokens:,} tokens for one key head"
+    return None
+
+
+def obstacle(backend: Native, call: Call) -> str | None:
+    if limit := broken_limit(backend, call):
+        return limit
+    cached = call.inputs.cached_key
+    is_wide = cached is not None and cached.dtype == jnp.float32 and cached.shape[-1] > 224
+    if is_wide and any(a < 80 for a in backend.architectures()):
+        return "an sm_75 has too little shared memory for a float32 cache of this head_dim"
     return native.obstacle(backend, call)
 
 
-def _widened(call: Call, step: int) -> Call:
+def launch_rule(module: Any, call: Call) -> Any:
+    return module.LaunchRule(exact_float32=call.precision not in _TF32_SUFFICES, trains=call.trains)
+
+
+def widened(call: Call, step: int) -> Call:
     """Pads each vector with zeros to a multiple of `step`, as asynchronous copies need."""
 
     def widen(operand: Operand, x: Array) -> Array:
@@ -64,6 +80,11 @@ def _widened(call: Call, step: int) -> Call:
 
     groups = {name: getattr(call, name) for name in ("inputs", "saved", "cotangents", "tangents")}
     return call.replace(**{name: map_group(widen, g) for name, g in groups.items() if g})
+
+
+def narrowed(results: Any, types: Any) -> Any:
+    """Takes what `widened` added off the results."""
+    return jax.tree.map(lambda x, t: x[..., : t.shape[-1]], results, types)
 
 
 def _with_query_bounds(call: Call) -> Call:
@@ -119,7 +140,28 @@ def _load_kernels(backend: Native, call: Call, is_exact: bool) -> None:
         module.load_local_kernels(gpu, element, is_exact, call.is_tangent)
 
 
-def _step_words(module: Any, call: Call, sizes: dict[str, Any], examples: int | None) -> int:
+def _on_one_gpu(call: Call) -> tuple[dict[str, Any], int | None]:
+    """Returns the sizes of a group of heads, and how many such examples a GPU gets, if known."""
+    partition, sizes = call.partition, _sizes(call)
+    sizes |= {name: partition.heads_in_group(sizes[name]) for name in ("heads", "kv_heads")}
+    examples: Any = math.prod(call.batch) * (partition.groups or 1)
+    return sizes, -(-examples // partition.devices) if isinstance(examples, int) else None
+
+
+def tiled_words(module: Any, call: Call, *, has_globals: bool, is_backward: bool) -> int:
+    """Returns the size of the tiled kernels' workspace, for each example and group of heads."""
+    sizes, examples = _on_one_gpu(call)
+    return module.local_workspace_words(
+        rules=list(native.axis_rules(module, call.spec).values()),
+        has_globals=has_globals,
+        is_backward=is_backward,
+        examples=examples,
+        **{name: sizes[name] for name in _WORKSPACE_SIZES},
+    )
+
+
+def _step_words(module: Any, call: Call) -> int:
+    sizes, examples = _on_one_gpu(call)
     rule, queries = call.spec.axes[-1], sizes["queries"][-1]
     reach = rule.span * max(head[-1] for head in call.spec.dilations) + queries
     keys = min(sizes["keys"][-1] + sizes.get("slots", 0), reach) + sizes["additional"]
@@ -133,27 +175,17 @@ def _step_words(module: Any, call: Call, sizes: dict[str, Any], examples: int | 
 
 
 def run(backend: Native, call: Call) -> Any:
-    module, partition, types = backend.module, call.partition, call.result_types()
-    call = _widened(native.with_segments(module, call), module.dim_step)
-    is_exact = call.precision not in _TF32_SUFFICES
-    _load_kernels(backend, call, is_exact)
-    descriptors = native.descriptors(module, call)
-    examples: Any = math.prod(call.batch) * (partition.groups or 1)
-    examples = -(-examples // partition.devices) if isinstance(examples, int) else None
-    sizes = _sizes(call)
-    sizes |= {name: partition.heads_in_group(sizes[name]) for name in ("heads", "kv_heads")}
+    module, types = backend.module, call.result_types()
+    call = widened(native.with_segments(module, call), module.dim_step)
+    launch, descriptors = launch_rule(module, call), native.descriptors(module, call)
+    _load_kernels(backend, call, launch.exact_float32)
     if native.is_step(module, call):
-        words = _step_words(module, call, sizes, examples)
+        words = _step_words(module, call)
         results = backend.custom_call(call, descriptors, words, handler=native.STEP)
     else:
         call = _with_query_bounds(call)
-        descriptors["launch"] = module.LaunchRule(exact_float32=is_exact, trains=call.trains)
-        words = module.local_workspace_words(
-            rules=[descriptors[f"axis{a}"] for a in range(AXES)],
-            has_globals=call.data.global_mask is not None,
-            is_backward=call.is_backward,
-            examples=examples,
-            **sizes,
-        )
+        has_globals = call.data.global_mask is not None
+        words = tiled_words(module, call, has_globals=has_globals, is_backward=call.is_backward)
+        descriptors["launch"] = launch
         results = backend.custom_call(call, descriptors, words, _result_types(call))
-    return jax.tree.map(lambda x, t: x[..., : t.shape[-1]], results, types)
+    return narrowed(results, types)

@@ -11,12 +11,15 @@
 namespace emulator {
 namespace {
 
-constexpr size_t kBanks = 32, kBankBytes = 4;
+constexpr size_t kBanks = 32, kBankBytes = 4, kSectorBytes = 32;
 
 std::map<std::pair<const void*, int>, int> visits;  // by site and lane
 
 // By site, visit, size and phase.
 std::map<std::tuple<const void*, int, size_t, int>, std::vector<size_t>> recorded;
+
+std::map<std::pair<const void*, int>, int> word_visits;
+std::set<std::tuple<const void*, int, size_t>> sectors;  // with their sites and visits
 
 }  // namespace
 
@@ -39,10 +42,20 @@ void record_access(const void* site, size_t offset, size_t bytes) {
   recorded[{site, visits[{site, lane}]++, bytes, phase}].push_back(offset);
 }
 
+void record_word(const void* site, std::optional<size_t> offset) {
+  const int visit = word_visits[{site, running->index % kLanes}]++;
+  if (!offset) return;
+  Launch& launch = machine.launches.back();
+  ++launch.words;
+  launch.sectors += sectors.insert({site, visit, *offset / kSectorBytes}).second;
+}
+
 void count_recorded_accesses() {
   for (const auto& [key, offsets] : recorded) count_wavefront(offsets, std::get<2>(key));
   recorded.clear();
   visits.clear();
+  sectors.clear();
+  word_visits.clear();
 }
 
 }  // namespace emulator

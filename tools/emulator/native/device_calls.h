@@ -39,6 +39,7 @@ Four<uint32_t> load_matrices(const void* row, bool transposed);
 Four<float> mma(Mma kind, Four<float> c, Four<uint32_t> a, uint32_t b0, uint32_t b1);
 
 void move_vector(void* to, const void* from, int bytes);
+void move_if(bool is_wanted, float* to, const float* from);
 void copy_async(void* shared, const void* global, int bytes, int read_bytes);
 void commit_copies();
 void wait_for_copy_groups(int groups);

@@ -17,7 +17,7 @@ struct Settings {
   int architecture;       // of the chip
   int code_architecture;  // of the code that it runs; 0 if the build has none for it
   int multiprocessors, block_shared, reserved_shared;
-  bool counts_conflicts;
+  bool counts_conflicts;  // and sectors
 
   // Runs only so many blocks from the end of each grid, for problems too large to run whole.
   // Results are then incomplete, and are not checked for that.
@@ -42,6 +42,9 @@ struct Launch {
   int64_t multiply_adds = 0, barriers = 0, bytes_read = 0, bytes_written = 0;
   // Passes through shared memory's banks, and those of them that a conflict caused.
   int64_t wavefronts = 0, conflicts = 0;
+  // Accesses to single words of global memory, and the sectors that a warp's instructions reach
+  // with them. At best eight words share a sector.
+  int64_t words = 0, sectors = 0;
 };
 
 // What a handler has put on XLA's stream.

@@ -156,6 +156,9 @@ void check_in_region(const Region& region, const void* address, size_t bytes, si
   if (&region != &shared) {
     Launch& launch = machine.launches.back();
     (access == Access::kRead ? launch.bytes_read : launch.bytes_written) += bytes;
+    if (site && bytes == 4 && machine.settings.counts_conflicts) {
+      record_word(site, region.offset(address));
+    }
   } else if (site && machine.settings.counts_conflicts) {
     record_access(site, shared.offset(address), bytes);
   }
@@ -248,10 +251,11 @@ void check_copy(const void* to, const void* from, int bytes, int read_bytes, con
   if (!shared.holds(to, bytes)) fail("out-of-bounds address in shared memory");
   check_in_region(shared, to, bytes, bytes, Access::kWrite, Kind::kCopies, site);
   if (read_bytes < 0 || read_bytes > bytes) fail("a copy that reads more than it writes");
+  if (read_bytes == 0 && machine.settings.counts_conflicts) record_word(site, {});
   if (read_bytes == 0) return;
   const Region* source = find_buffer(from, read_bytes);
   if (!source) fail("out-of-bounds read by a copy");
-  check_in_region(*source, from, read_bytes, bytes, Access::kRead, Kind::kCopies, nullptr);
+  check_in_region(*source, from, read_bytes, bytes, Access::kRead, Kind::kCopies, site);
   if (source->cells) copies_from_results[running->index] = now;
 }
 
@@ -272,6 +276,17 @@ void move_vector(void* to, const void* from, int bytes) {
   check_access(from, bytes, bytes, Access::kRead, __builtin_return_address(0));
   check_access(to, bytes, bytes, Access::kWrite, __builtin_return_address(0));
   std::memmove(to, from, bytes);
+}
+
+void move_if(bool is_wanted, float* to, const float* from) {
+  const void* site = __builtin_return_address(0);
+  if (!is_wanted) {
+    if (machine.settings.counts_conflicts) record_word(site, {});
+    return;
+  }
+  check_access(from, sizeof(float), sizeof(float), Access::kRead, site);
+  check_access(to, sizeof(float), sizeof(float), Access::kWrite, site);
+  *to = *from;
 }
 
 void fence_shared() {

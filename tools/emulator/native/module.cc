@@ -107,6 +107,8 @@ PYBIND11_MODULE(_emulator, module) {
       .def_readonly("barriers", &Launch::barriers)
       .def_readonly("bytes_read", &Launch::bytes_read)
       .def_readonly("bytes_written", &Launch::bytes_written)
+      .def_readonly("words", &Launch::words)
+      .def_readonly("sectors", &Launch::sectors)
       .def_readonly("wavefronts", &Launch::wavefronts)
       .def_readonly("conflicts", &Launch::conflicts);
 

@@ -10,6 +10,7 @@ namespace jax_attn::cuda::ptx {
 using emulator::architecture;
 using emulator::commit_copies;
 using emulator::from_f16;
+using emulator::move_if;
 using emulator::shared_address;
 using emulator::shared_memory;
 using emulator::to_f16;
@@ -25,6 +26,11 @@ JAX_ATTN_DEVICE const Argument& anew(const Argument& argument) {
 
 JAX_ATTN_DEVICE uint32_t opaque(uint32_t x) { return x; }
 JAX_ATTN_DEVICE const char* opaque(const char* x) { return x; }
+
+template <class T>
+JAX_ATTN_DEVICE T* opaque_global(T* x) {
+  return x;
+}
 
 template <class Word>
 JAX_ATTN_DEVICE Word shift_left(Word x, uint32_t bits) {
