@@ -42,6 +42,15 @@ class Context(NamedTuple):
     positions: Any
 
 
+class Projected(NamedTuple):
+    """Tokens from outside the sequence or grid, as `[*batch, m, heads, head_dim]`."""
+
+    query: Array
+    key: Array
+    value: Array
+    real: Array | None
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class AttentionMixin(Layer):
     _CACHE_VARIABLES: ClassVar[tuple[str, ...]]  # those that a cache lacks are None
@@ -203,11 +212,12 @@ class AttentionMixin(Layer):
         """Returns the checked attention call, with any context as its additional keys."""
         extras = Extras(token_mask, *parameters.by_head, dropout_rng=parameters.dropout_rng)
         if context.tokens is not None:
-            key, value, real = self._project_context(parameters, context, rules, x, positions)
+            prefix = "" if self.context_features is None else "context_"
+            _, key, value, real = self._project_others(
+                parameters, "context", context, rules, x, positions, qkv[0].dtype, prefix
+            )
             extras = extras._replace(
-                additional_keys=key.astype(qkv[0].dtype),
-                additional_values=value.astype(qkv[0].dtype),
-                additional_mask=real,
+                additional_keys=key, additional_values=value, additional_mask=real
             )
         elif context.mask is not None or context.positions is not None:
             name = "context_positions" if context.mask is None else "context_mask"
@@ -215,27 +225,29 @@ class AttentionMixin(Layer):
         scoring = self._scoring(0.0 if parameters.dropout_rng is None else self.dropout_rate)
         return check_attention(qkv, x.ndim - 1 - rules.batch_rank, extras, scoring, self.backend)
 
-    def _project_context(
+    def _project_others(
         self,
         parameters: Parameters,
-        context: Context,
+        name: str,
+        others: Context,
         rules: Preconditions,
         x: Array,
         own_positions: Array,
-    ) -> tuple[Array, Array, Array | None]:
-        """Returns the context's keys and values, and the mask of its real tokens."""
+        dtype: Dtype,
+        prefix: str = "",
+    ) -> Projected:
+        """Checks and projects the argument `name`, whose tokens lie outside `x`."""
         batch, axes = x.shape[: rules.batch_rank], x.ndim - 1 - rules.batch_rank
-        data = checks.floats("context", data_of(context.tokens))
+        data = checks.floats(name, data_of(others.tokens))
         tokens = (*batch, data.shape[-2] if data.ndim > 1 else 1)
-        prefix = "" if self.context_features is None else "context_"
         width = self._input_width(prefix + "key", x.shape[-1])
-        checks.shaped("context", data, (*tokens, width), f"[*batch, m, {prefix or 'in_'}features]")
-        real = checks.mask("context_mask", flags_of(context.mask), tokens, "[*batch, m]")
-        by_token = {"context_mask": context.mask, "context_positions": context.positions}
-        real = real_tokens(rules, "context", context.tokens, real, tokens, **by_token)
+        checks.shaped(name, data, (*tokens, width), f"[*batch, m, {prefix or 'in_'}features]")
+        real = checks.mask("context_mask", flags_of(others.mask), tokens, "[*batch, m]")
+        by_token = {"context_mask": others.mask, "context_positions": others.positions}
+        real = real_tokens(rules, name, others.tokens, real, tokens, **by_token)
         zeros = jnp.zeros(own_positions.shape[-1], own_positions.dtype)
         positions = choose_positions(
-            rules, "context_positions", context.positions, zeros, real, tokens, self.qk_transform
+            rules, "context_positions", others.positions, zeros, real, tokens, self.qk_transform
         )
         checks.shaped(
             "context_positions", positions, (*tokens, len(zeros)), "[*batch, m, positions' axes]"
@@ -245,8 +257,9 @@ class AttentionMixin(Layer):
         on_grid: tuple[Array, Array, Array | None] = jax.tree.map(
             lambda each: jnp.expand_dims(each, row), (without_padding(data, real), positions, real)
         )
-        _, key, value = self._project(parameters, *on_grid, prefix)
-        return key.squeeze(row), value.squeeze(row), real
+        qkv = self._project(parameters, *on_grid, prefix)
+        query, key, value = (each.squeeze(row).astype(dtype) for each in qkv)
+        return Projected(query, key, value, real)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 import jax.numpy as jnp
 from flax import nnx
@@ -15,6 +15,7 @@ from jax_attn._core.checks import Shape
 from jax_attn._core.keywords import names_our_keywords
 from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._layers.attention import AttentionMixin, Context, NnxAttention
+from jax_attn._layers.global_tokens import WithGlobalTokens, on_every_device, run_with_global_tokens
 from jax_attn._layers.inputs import check_input, without_padding
 from jax_attn._layers.masked import flags_of, like, refuse_split, require_entries, token_sizes
 from jax_attn._layers.positions import choose_positions, grid_positions
@@ -26,6 +27,21 @@ from jax_attn._ops.frame_decoding import FrameCache
 from jax_attn._ops.margins import check_shards
 from jax_attn._ops.neighborhood import check_neighborhood, check_sizes, run_neighborhood, whole_grid
 from jax_attn._ops.patterns import NeighborhoodPattern
+
+
+class _Keywords(TypedDict, total=False):
+    """The call's other keywords, for its overloads. mypy holds these to the real signature."""
+
+    token_mask: ArrayLike | MaskedBatch | None
+    sizes: ArrayLike | None
+    positions: ArrayLike | MaskedBatch | None
+    context: ArrayLike | MaskedBatch | None
+    context_mask: ArrayLike | MaskedBatch | None
+    context_positions: ArrayLike | MaskedBatch | None
+    axis_name: Hashable
+    decode: bool | None
+    deterministic: bool | None
+    rngs: nnx.Rngs | nnx.RngStream | None
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -88,23 +104,52 @@ class NeighborhoodMixin(AttentionMixin):
                 )
         return sizes
 
+    @overload
+    def __call__(
+        self, x: ArrayLike, *, global_tokens: None = None, **options: Unpack[_Keywords]
+    ) -> Array: ...
+    @overload
+    def __call__(
+        self, x: MaskedBatch, *, global_tokens: None = None, **options: Unpack[_Keywords]
+    ) -> MaskedBatch: ...
+    @overload
+    def __call__(
+        self, x: ArrayLike, *, global_tokens: ArrayLike, **options: Unpack[_Keywords]
+    ) -> tuple[Array, Array]: ...
+    @overload
+    def __call__(
+        self, x: MaskedBatch, *, global_tokens: ArrayLike, **options: Unpack[_Keywords]
+    ) -> tuple[MaskedBatch, Array]: ...
+    @overload
+    def __call__(
+        self,
+        x: ArrayLike | MaskedBatch,
+        *,
+        global_tokens: MaskedBatch,
+        **options: Unpack[_Keywords],
+    ) -> tuple[Any, MaskedBatch]: ...
     @names_our_keywords
     def __call__(
         self,
         x: Float[ArrayLike, "*batch_and_tokens in_features"] | MaskedBatch,
         *,
-        token_mask: Bool[ArrayLike, "*batch_and_tokens"] | None = None,
+        global_tokens: Float[ArrayLike, "*batch m in_features"] | MaskedBatch | None = None,
+        token_mask: Bool[ArrayLike, "*batch_and_tokens"] | MaskedBatch | None = None,
         sizes: Int[ArrayLike, "*batch axes"] | None = None,
-        positions: Real[ArrayLike, "*batch_and_tokens axes"] | None = None,
+        positions: Real[ArrayLike, "*batch_and_tokens axes"] | MaskedBatch | None = None,
         context: Float[ArrayLike, "*batch m features"] | MaskedBatch | None = None,
-        context_mask: Bool[ArrayLike, "*batch m"] | None = None,
-        context_positions: Real[ArrayLike, "*batch m axes"] | None = None,
+        context_mask: Bool[ArrayLike, "*batch m"] | MaskedBatch | None = None,
+        context_positions: Real[ArrayLike, "*batch m axes"] | MaskedBatch | None = None,
         axis_name: Hashable = None,
         decode: bool | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
     ) -> Any:
         """Applies the layer, and returns an array or `MaskedBatch` like `x`, with 0 for padding.
+
+        With `global_tokens`, such as a class token and registers, it returns that and their own
+        outputs. Every token sees them, and they see each other and every real token of the grid.
+        No causality hides a token from them, and `qk_transform` places them at zeros.
 
         Every query also sees the tokens of `context`. `qk_transform` gets `positions`, by default
         the tokens' indices, and `context_positions`, by default zeros. When decoding, each example
@@ -116,7 +161,12 @@ class NeighborhoodMixin(AttentionMixin):
         in_features = self._in_features(x, self._feature_axis())
         self._check_features(x, in_features)
         parameters = self._parameters(in_features, deterministic, rngs)
-        cache, is_kept = self._cache_for(x) if self._decodes(decode) else (None, False)
+        if (decodes := self._decodes(decode)) and global_tokens is not None:
+            raise ValueError(
+                "global_tokens cannot be used with decode=True, since they see every frame and the "
+                "cache holds one window. Pass tokens that every frame should see as context."
+            )
+        cache, is_kept = self._cache_for(x) if decodes else (None, False)
         refuse_split(given, axis_name)
         x = jnp.moveaxis(x, self._feature_axis(), -1)
         batch, grid = x.shape[: -1 - axes], x.shape[-1 - axes : -1]
@@ -155,15 +205,29 @@ class NeighborhoodMixin(AttentionMixin):
         attention = self._attention(parameters, others, rules, x, positions, qkv, flags)
         call = check_neighborhood(attention, self._pattern(), None, axis_name, rules)
         call = dataclasses.replace(call, sizes=sizes)
-        if cache is None:
+        project_out, global_out = parameters.projections["out"], None
+        if cache is not None:
+            out, cache = frame_decoding.advance(cache, call, real, rules)
+        elif global_tokens is None:
             out = run_watched(self, call, run_neighborhood, grid)
         else:
-            out, cache = frame_decoding.advance(cache, call, real, rules)
-        out = without_padding(parameters.projections["out"](out), real)
-        out = rules.guard(out, is_portable=self.backend == "xla", joins_graphs=True)
+            others = Context(global_tokens, mask=None, positions=None)
+            theirs = self._project_others(
+                parameters, "global_tokens", others, rules, x, positions, qkv[0].dtype
+            )
+            both = WithGlobalTokens(call, real, theirs)
+            out, global_out = run_watched(self, both, run_with_global_tokens, grid)
+            global_out = without_padding(project_out(global_out), theirs.real)
+        out = without_padding(project_out(out), real)
+        out, global_out = rules.guard(
+            (out, global_out), is_portable=self.backend == "xla", joins_graphs=True
+        )
         if is_kept:
             self._keep(cache)
-        return like(given, jnp.moveaxis(out, -1, self._feature_axis()))
+        y = like(given, jnp.moveaxis(out, -1, self._feature_axis()))
+        if global_out is None:
+            return y
+        return y, like(global_tokens, on_every_device(global_out, shards.axis_name))
 
 
 @names_our_keywords
@@ -179,7 +243,7 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
         in_features: The width of the input, and by default of the output.
         kernel_size: A tuple with the window's size along each of one to three token axes.
         channels_first: The input and output are `[*batch, in_features, *tokens]`, as in PyTorch.
-            `context` keeps its features last.
+            `context` and `global_tokens` keep their features last.
         decode: Each call adds frames to the cache that `init_cache` makes. The first token axis
             must be causal, with stride 1.
         head_dim: A head's width. By default, the heads divide `qkv_features` or else `in_features`.
@@ -197,6 +261,9 @@ class NeighborhoodAttention(NeighborhoodMixin, NnxAttention):
         >>> layer = jax_attn.NeighborhoodAttention(4, 64, kernel_size=(7, 7), rngs=nnx.Rngs(0))
         >>> layer(jnp.ones((2, 14, 14, 64))).shape
         (2, 14, 14, 64)
+        >>> y, class_token = layer(jnp.ones((2, 14, 14, 64)), global_tokens=jnp.ones((2, 1, 64)))
+        >>> class_token.shape
+        (2, 1, 64)
     """
 
     def init_cache(self, input_shape: Sequence[int], dtype: Dtype | None = None) -> None:

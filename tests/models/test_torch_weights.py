@@ -101,3 +101,73 @@ def test_a_windowed_layer_from_separate_projections():
     x = normal(4)  # one token, which competes with the sink alone
     share = 1 / (1 + np.exp(normal(2) - (q @ x).reshape(2, 3) @ (k @ x) / 3**0.5))
     np.testing.assert_allclose(layer(x[None])[0], o @ np.outer(share, v @ x).ravel(), atol=1e-5)
+
+
+SCHEMES = {
+    "timm": ("qkv", "proj"),
+    "DINOv3": ("q_proj", "k_proj", "v_proj", "o_proj"),
+    "CLIP": ("q_proj", "k_proj", "v_proj", "out_proj"),
+    "EVA": ("q_proj", "k_proj", "v_proj", "proj"),
+    "DINOv2": ("attention.query", "attention.key", "attention.value", "output.dense"),
+}
+LAYERS = {
+    "neighborhood": lambda: jax_attn.NeighborhoodAttention(
+        2, 6, kernel_size=(2, 3), rngs=nnx.Rngs(0)
+    ),
+    "windowed": lambda: jax_attn.WindowedAttention(2, 6, window=None, rngs=nnx.Rngs(0)),
+}
+
+
+def vit_tensors(names):
+    """The same attention under any `names`."""
+    tensors = {}
+    for part, stacked in {"weight": normal(4, 6, 6) / 2, "bias": normal(4, 6)}.items():
+        arrays = stacked if len(names) == 4 else [np.concatenate(stacked[:3]), stacked[3]]
+        tensors |= {f"{name}.{part}": x for name, x in zip(names, arrays, strict=True)}
+    return tensors
+
+
+def test_timms_attention_with_a_class_token():
+    layer, tensors, x = LAYERS["neighborhood"](), vit_tensors(SCHEMES["timm"]), normal(7, 6)
+    jax_attn.load_torch_weights(layer, tensors)
+    y, token = nnx.jit(lambda layer: layer(x[1:].reshape(2, 3, 6), global_tokens=x[:1]))(layer)
+
+    q, k, v = (x @ tensors["qkv.weight"].T + tensors["qkv.bias"]).reshape(7, 3, 2, 3).swapaxes(0, 1)
+    shares = np.exp(np.einsum("qhd,khd->qhk", q, k) / 3**0.5)
+    want = np.einsum("qhk,khd->qhd", shares / shares.sum(-1, keepdims=True), v).reshape(7, 6)
+    want = want @ tensors["proj.weight"].T + tensors["proj.bias"]
+    assert_agrees(np.concatenate([token, y.reshape(6, 6)]), want)
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_any_names_load_the_same_weights_and_come_back(kind, scheme):
+    layer, names = LAYERS[kind](), SCHEMES[scheme]
+    given = names if scheme == "DINOv2" else None  # the others are known
+    jax_attn.load_torch_weights(layer, vit_tensors(names), names=given)
+    for other in SCHEMES.values():
+        np.testing.assert_equal(jax_attn.to_torch_weights(layer, names=other), vit_tensors(other))
+    default = SCHEMES["timm" if kind == "neighborhood" else "DINOv3"]
+    np.testing.assert_equal(jax_attn.to_torch_weights(layer), vit_tensors(default))
+
+
+@pytest.mark.parametrize(
+    ("changes", "names", "message"),
+    [
+        ({"k_proj.bias": None}, None, "Missing: k_proj.bias.$"),
+        ({"qkv.weight": normal(18, 6)}, None, "Unexpected: qkv.weight.$"),
+        ({}, ("qkv", "proj"), "Missing: qkv.weight"),
+        ({}, "qk", "names must be two different names"),
+        ({}, ("q_proj", "k_proj", "v_proj"), "names must be"),
+        ({}, ("q_proj", "q_proj", "v_proj", "o_proj"), "names must be"),
+    ],
+)
+def test_names_that_do_not_fit(changes, names, message):
+    tensors = {k: x for k, x in (vit_tensors(SCHEMES["DINOv3"]) | changes).items() if x is not None}
+    with pytest.raises(ValueError, match=message):
+        jax_attn.load_torch_weights(LAYERS["neighborhood"](), tensors, names=names)
+
+
+def test_other_modules_refuse_names():
+    with pytest.raises(ValueError, match="names is for the two attention layers, got a SRWMBlock"):
+        jax_attn.to_torch_weights(make("srwm"), names=("qkv", "proj"))

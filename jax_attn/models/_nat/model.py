@@ -43,7 +43,7 @@ class Downsampler(nnx.Module):
 class PaddedAttention(NeighborhoodAttention):
     """Attention that pads a small map with zeros and sees them, as upstream's weights expect."""
 
-    def __call__(self, x: Any, **options: Any) -> Array:
+    def __call__(self, x: Any, **options: Any) -> Any:
         height, width = x.shape[-3:-1]
         pattern = self._pattern()
         least = pattern.kernel_size[0] * pattern.dilation[0]
