@@ -62,7 +62,7 @@ test-slow: $(SUITE)/.whole
 
 # Compares the models with transformers' own, on real weights that it downloads.
 test-upstream: $(SUITE)/.upstream
-	$(SUITE_BIN)/python -m pytest -m upstream tests/models $(ARGS)
+	$(SUITE_BIN)/python -m pytest -m upstream tests/models tests/ops $(ARGS)
 
 # Runs them at full size, and stores their outputs.
 notebooks: $(SUITE)/.test

@@ -1,8 +1,6 @@
 """The examples of each page and docstring run, in order."""
 
 import doctest
-import re
-from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
@@ -10,13 +8,7 @@ from flax import nnx
 
 import jax_attn
 from tests.support import checkpoints
-
-ROOT = Path(__file__).parents[1]
-
-
-def examples(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
-
+from tests.support.pages import ROOT, examples
 
 PAGES = {
     page.name: examples(page)

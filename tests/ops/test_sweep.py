@@ -8,7 +8,7 @@ import functools
 import pytest
 from hypothesis import given, note
 
-from tests.support import accuracy, random_cases
+from tests.support import accuracy, halves, random_cases
 from tests.support.backends import (
     CPU_TARGETS,
     CUDA_TARGETS,
@@ -71,3 +71,14 @@ def test_many_steps(random):
         with selected(target) as backend:
             note(target)
             accuracy.check_step(case, backend)
+
+
+@pytest.mark.slow
+@pytest.mark.in_ci
+@given(generators)
+def test_many_halves(random):
+    case = halves.of(random_cases.for_halves(random))
+    for target in CUDA_TARGETS if IS_GPU_CHECK else TARGETS:
+        with selected(target) as backend:
+            note(target)
+            accuracy.check(case, backend)

@@ -107,8 +107,8 @@ def windowed(random, is_step=False):
     )
 
 
-def neighborhood(axes, random):
-    options = _attention(random)
+def neighborhood(axes, random, options=None):
+    options = options or _attention(random)
     grid = tuple(random.randint(1, {1: 400, 2: 25, 3: 9}[axes]) for _ in range(axes))
     kernel_size = tuple(random.randint(1, {1: 60, 2: 11, 3: 6}[axes]) for _ in grid)
     sizes = [[random.randint(0, n + 2) for n in grid] for _ in range(math.prod(options["batch"]))]
@@ -183,4 +183,23 @@ def self_referential(random):
         reset=maybe(random, random.random() ** 3),
         softmaxed=length > 20,  # long runs on raw inputs can turn chaotic
         **_common(random),
+    )
+
+
+def for_halves(random):
+    """A case of either attention, with only the arguments that its halves have."""
+    whole = ("sinks", "softcap", "additional", "additional_mask", "dropout_rate")
+    options = {name: x for name, x in _attention(random).items() if name not in whole}
+    if axes := random.randint(0, 3):
+        return neighborhood(axes, random, options)
+    length = random.randint(1, random.choice([20, 100, 400]))
+    reaches = [0, 1, random.randint(2, 20), random.randint(20, 150)]
+    return _build(
+        cases.windowed,
+        length=length,
+        window=(random.choice(reaches), random.choice(reaches)),
+        dilation=tuple(random.choice([1, 1, 3, 8]) for _ in range(options["heads"])),
+        queries=maybe(random, random.randint(1, length)),
+        segments=maybe(random, random.random() ** 4),
+        **options | {"bias": False},
     )
