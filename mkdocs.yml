@@ -30,6 +30,7 @@ nav:
   - tutorial.md
   - Guides:
       - operations.md
+      - blocks.md
       - halves.md
       - layers.md
       - decoding.md

@@ -4,6 +4,7 @@ import os
 import jax
 
 from benchmarks import (
+    block_masks,
     chat,
     classifiers,
     decoding,
@@ -23,6 +24,7 @@ from benchmarks import (
     threads,
 )
 from benchmarks.gpu import attention, choices, recurrence, tangents
+from benchmarks.gpu import block_masks as gpu_block_masks
 from benchmarks.gpu import decoding as gpu_decoding
 from benchmarks.gpu import growth as gpu_growth
 from benchmarks.gpu import halves as gpu_halves
@@ -48,6 +50,7 @@ CPU_TABLES = {
 GPU_TABLES = {
     "gpu-attention": attention,
     "gpu-peers": gpu_peers,
+    "gpu-block-masks": gpu_block_masks,
     "gpu-choices": choices,
     "gpu-decoding": gpu_decoding,
     "gpu-growth": gpu_growth,
@@ -59,6 +62,7 @@ TABLES = {
     **CPU_TABLES,
     "peers": peers,
     "halves": halves,
+    "block-masks": block_masks,
     "encoder": encoder,
     "classifiers": classifiers,
     "chat": chat,

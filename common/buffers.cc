@@ -77,7 +77,8 @@ void Buffers::read_grid(std::string_view axis, int64_t (&extents)[kAxes]) const 
     extents[a] = a < kAxes - rule_.grid_axes ? is_known : extent(axis, a);
 }
 
-PairLayout Buffers::pair_layout(const std::string& name) const {
+PairLayout Buffers::pair_layout(const std::string& name, Divisor query_block,
+                                Divisor key_block) const {
   const auto found = broadcasts_.find(name);
   if (found == broadcasts_.end()) return {};
   const ffi::AnyBuffer& buffer = buffers_[found->second];
@@ -98,6 +99,14 @@ PairLayout Buffers::pair_layout(const std::string& name) const {
   }
   const int64_t heads = dims[leading_.size()], keys = dims.back();
   const int64_t queries = dims[leading_.size() + rule_.grid_axes];
+  const auto fits = [&](int64_t size, const char* tokens, const Divisor& block) {
+    return size == 1 || size == ceil_div(extent(tokens, kAxes - 1), block.value());
+  };
+  if (!fits(queries, "*queries", query_block) || !fits(keys, "*keys", key_block)) {
+    refuse(name, "have one entry, or one for each block, along queries and along keys", buffer);
+  }
+  layout.query_block = query_block;
+  layout.key_block = key_block;
   layout.heads = groups() * heads;
   layout.head_run = extent("heads") / heads;
   layout.query_stride = queries == 1 ? 0 : keys;

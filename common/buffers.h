@@ -94,8 +94,10 @@ class Buffers {
   int64_t groups() const { return rule_.has_groups ? leading_.back() : 1; }
   int64_t extent(std::string_view axis, int index = 0) const;
   void read_grid(std::string_view axis, int64_t (&extents)[kAxes]) const;
-  // Of an array that broadcasts over "heads *queries *keys". All zeros if it is absent.
-  PairLayout pair_layout(const std::string& name) const;
+  // Of an array that broadcasts over heads, and over blocks of so many queries and keys. Its size
+  // is 0 if it is absent.
+  PairLayout pair_layout(const std::string& name, Divisor query_block = {},
+                         Divisor key_block = {}) const;
 
  private:
   struct Axis {

@@ -22,7 +22,9 @@
   FIELD(float, scale)                                                        \
   FIELD(float, softcap)              /* 0 for none */                        \
   FIELD(uint32_t, dropout_threshold) /* random words below it are dropped */ \
-  FIELD(float, dropout_gain)         /* multiplies the weights that stay */
+  FIELD(float, dropout_gain)         /* multiplies the weights that stay */  \
+  FIELD(int32_t, mask_queries)       /* that share an entry of the mask, */  \
+  FIELD(int32_t, mask_keys)          /* or both 0 if each pair has its own */
 
 // What a product does to its sums. See products.h.
 #define JAX_ATTN_FIELDS_ProductRule(FIELD) \

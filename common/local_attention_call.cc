@@ -64,7 +64,8 @@ LocalAttention read_problem(Buffers& buffers, const AxisRules& rules, const Scor
   p.score = score;
   read_sizes(buffers, rules, p);
   p.dense_bias_layout = buffers.pair_layout("dense_bias");
-  p.dense_mask_layout = buffers.pair_layout("dense_mask");
+  p.dense_mask_layout =
+      buffers.pair_layout("dense_mask", Divisor(score.mask_queries), Divisor(score.mask_keys));
   return p;
 }
 

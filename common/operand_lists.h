@@ -27,7 +27,7 @@
   ARRAY(uint32_t, dropout_seeds, kUint32, kOptional, "heads 2") \
   ARRAY(int32_t, dilations, kInt32, kOptional, "heads 3") \
   ARRAY(Range, segment_bounds, kInt32, kOptional, "*keys 2") \
-  ARRAY(uint8_t, dense_mask, kBool, kBroadcast, "heads *queries *keys") \
+  ARRAY(uint8_t, dense_mask, kBool, kBroadcast, "heads *query_blocks *key_blocks") \
   ARRAY(Range, key_ranges, kInt32, kOptional, "*queries 2") \
   ARRAY(Range, query_bounds, kInt32, kOptional, "*keys 2")
 

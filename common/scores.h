@@ -14,7 +14,8 @@ namespace jax_attn {
 
 inline bool is_valid(const ScoreRule& rule) {
   const auto is_limit = [](float x) { return std::isfinite(x) && x >= 0; };
-  return std::isfinite(rule.scale) && std::isfinite(rule.dropout_gain) && is_limit(rule.softcap);
+  return std::isfinite(rule.scale) && std::isfinite(rule.dropout_gain) && is_limit(rule.softcap) &&
+         rule.mask_queries >= 0 && rule.mask_keys >= 0;
 }
 
 // If not, a kernel skips `bend` and its derivative.

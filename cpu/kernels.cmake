@@ -1,7 +1,8 @@
 # Defines cpu_handlers: the handlers and every instruction set's kernels, with nothing of Python.
 set(here "${CMAKE_CURRENT_LIST_DIR}")
 set(sources handlers.cc instruction_sets.cc workers.cc
-            local/tiling.cc local/plan.cc local/tiles.cc local/visibility.cc local/quads/strips.cc)
+            local/tiling.cc local/plan.cc local/tiles.cc local/mask.cc local/visibility.cc
+            local/quads/strips.cc)
 list(TRANSFORM sources PREPEND "${here}/")
 add_library(cpu_handlers OBJECT ${sources})
 find_package(Threads REQUIRED)

@@ -73,13 +73,38 @@ def flex_attention(
     torch.compiler.reset()  # or past a few shapes it would run uncompiled
     tokens, device = math.prod(pattern.grid), torch.from_dlpack(inputs["query"]).device
     mask = torch.compile(flex.create_block_mask)(sees, None, None, tokens, tokens, device=device)
+    return _in_torch(_flex(mask), inputs, mode, calls)
+
+
+def flex_blocks(
+    chosen: Array, size: int, inputs: dict[str, Array], mode: str, calls: int
+) -> Implementation:
+    """Lists the blocks in `chosen` as full ones, for which FlexAttention tests no pair."""
+    import torch
+    from torch.nn.attention.flex_attention import BlockMask
+
+    torch.compiler.reset()
+    flags = torch.from_dlpack(chosen.astype(jnp.int32))
+    counts, order = flags.sum(-1).int(), flags.argsort(dim=-1, descending=True, stable=True).int()
+    mask = BlockMask.from_kv_blocks(0 * counts, order.clone(), counts, order, BLOCK_SIZE=size)
+    # Its kernels for a GPU refuse blocks that their tiles do not divide.
+    tiles = dict.fromkeys((f"BLOCK_{n}" for n in ("M", "N", "M1", "N1", "M2", "N2")), size)
+    options = tiles if flags.is_cuda and size < 128 else None
+    return _in_torch(_flex(mask, kernel_options=options), inputs, mode, calls)
+
+
+def _flex(mask: Any, **options: Any) -> Callable[..., Any]:
+    import torch
+    from torch.nn.attention import flex_attention as flex
+
     compiled = torch.compile(flex.flex_attention, dynamic=False)
 
     def attention(*qkv: Any) -> Any:
         by_head = (x.flatten(1, -3).transpose(1, 2) for x in qkv)
-        return compiled(*by_head, block_mask=mask).transpose(1, 2).unflatten(1, pattern.grid)
+        out = compiled(*by_head, block_mask=mask, **options)
+        return out.transpose(1, 2).unflatten(1, qkv[0].shape[1:-2])
 
-    return _in_torch(attention, inputs, mode, calls)
+    return attention
 
 
 def natten(pattern: Pattern, inputs: dict[str, Array], mode: str, calls: int) -> Implementation:

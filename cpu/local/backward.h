@@ -207,7 +207,7 @@ class LocalBackwardWorker {
     if (has_dense_gradient(panel)) dense_gradients_[which].start(t, keys.all());
 
     alignas(64) float p[kChunkFloats], ds[kChunkFloats], slopes[kChunkFloats];
-    for_each_chunk(keys, lanes_, [&](const Chunk chunk) {
+    for_each_chunk(panel, keys, lanes_, prefetcher_, [&](const Chunk chunk) {
       compute_logits(p_.score, panel, chunk, query_columns_.data(), p, slopes, prefetcher_);
       if (panel.has_dense_bias) {
         add_dense_bias(p_, p_.inputs.dense_bias, block, tile, panel.visibility, chunk, p);

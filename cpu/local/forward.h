@@ -91,7 +91,8 @@ class LocalForwardWorker {
 
   void attend(const Block& block, const Tile& tile, PackedPanel& panel, const State& state) {
     alignas(64) float weights[kChunkFloats], decay[kWideTile];
-    for_each_chunk(panel.keys_of(tile, prefetcher_), lanes_, [&](const Chunk& chunk) {
+    const KeyList keys = panel.keys_of(tile, prefetcher_);
+    for_each_chunk(panel, keys, lanes_, prefetcher_, [&](const Chunk& chunk) {
       compute_logits(p_.score, panel, chunk, state.queries, weights, nullptr, prefetcher_);
       if (panel.has_dense_bias) {
         add_dense_bias(p_, p_.inputs.dense_bias, block, tile, panel.visibility, chunk, weights);

@@ -43,7 +43,7 @@ class ProductWalk {
   JAX_ATTN_INLINE void for_each_chunk_of(const Tile& tile, Visit visit) {
     alignas(64) float pairs[kChunkFloats];
     slots_.assign(tiles_, tile, panel().visibility);
-    for_each_chunk(panel().keys_of(tile, prefetcher_), tiles_.lanes(),
+    for_each_chunk(panel(), panel().keys_of(tile, prefetcher_), tiles_.lanes(), prefetcher_,
                    [&](const Chunk& chunk) { visit(chunk, pairs); });
   }
 

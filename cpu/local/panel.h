@@ -138,7 +138,7 @@ struct PackedRows : KeyRows {
   const void* source = nullptr;
 };
 
-// Keys are packed a share for each tile, so that fetching them overlaps the tiles' arithmetic.
+// Keys are packed as chunks come to need them, so that fetching them overlaps the arithmetic.
 class PackedPanel {
  public:
   // Forwards, values are summed. Backwards they are dotted, and keys are both.
@@ -146,7 +146,8 @@ class PackedPanel {
       : keys(formats.to_dot(p.head_dim)),
         values(is_backward ? formats.to_dot(p.value_dim) : formats.to_sum(p.value_dim)),
         key_tangents(formats.to_dot(p.head_dim)),
-        value_tangents(formats.to_sum(p.value_dim)) {
+        value_tangents(formats.to_sum(p.value_dim)),
+        is_backward_(is_backward) {
     if (is_backward && formats.has_twins) twinned_keys_.emplace(formats.to_sum(p.head_dim));
   }
 
@@ -159,7 +160,7 @@ class PackedPanel {
     keys.assign(visibility, key_array);
     values.assign(visibility, value_array);
     if (twinned_keys_) twinned_keys_->reserve(visibility);
-    fetched_ = {0, 0};
+    packed_ = fetched_ = needed_ = wanted_ = 0;
     share_ = ceil_div(visibility.size(), tiles.size());
     has_dense_bias = p.inputs.dense_bias && set != KeySet::kAdditional;
     has_bias = p.inputs.bias && set == KeySet::kWindow;
@@ -182,23 +183,40 @@ class PackedPanel {
     }
   }
 
-  // The keys that a tile sees, packed. Valid until the next call.
+  // The keys that a tile sees. Valid until the next call.
   KeyList keys_of(const Tile& tile, Prefetcher& prefetcher) {
     const KeyList visible = visibility.list(tile);
     const int count = visible.all().count;
     if (count == 0) return visible;
-    const int64_t end = greater(fetched_.end, visible.shift + visible.end);
-    const Interval next{end, greater(end, lesser(end + share_, visibility.used()))};
-    for (PackedRows* rows : {&keys, &values, &key_tangents, &value_tangents}) {
-      if (!rows->source) continue;
-      rows->pack(visibility, {fetched_.begin, end}, fetched_.end, rows->source);
-      prefetcher.want(rows->element(), rows->source, rows->words(), visibility.rows() + end,
-                      next.size());
-    }
-    if (twinned_keys_) twinned_keys_->pack(visibility, {fetched_.begin, end}, end, keys.source);
-    fetched_ = next;
-    prefetcher.spread_over(count / 8);  // a register block takes up to 8 keys
+    fetched_ = wanted_;
+    needed_ = greater(wanted_, visible.shift + visible.end);
+    wanted_ = greater(needed_, lesser(needed_ + share_, visibility.used()));
+    prefetcher.end_hurry();
+    for_each_array([&](const PackedRows& rows) {
+      prefetcher.want(rows.element(), rows.source, rows.words(), visibility.rows() + needed_,
+                      wanted_ - needed_);
+    });
+    prefetcher.spread_over(bursts(count) * (keys.source && values.source ? 2 : 1));
     return visible;
+  }
+
+  // Before the products with some of those keys. If the tile needs more than the one before it has
+  // fetched, the next ones arrive during these products.
+  void pack(Keys chunk, Prefetcher& prefetcher) {
+    if (packed_ == needed_) return;
+    int64_t end = greater(packed_, fetched_);
+    for (int j = 0; j < chunk.count; ++j) end = greater(end, chunk.index(j) + 1);
+    const int64_t ahead = lesser(chunk.count, needed_ - end);
+    prefetcher.end_hurry();
+    for_each_array([&](PackedRows& rows) {
+      rows.pack(visibility, {packed_, end}, fetched_, rows.source);
+      if (ahead == 0) return;
+      prefetcher.hurry(rows.element(), rows.source, rows.words(), visibility.rows() + end, ahead,
+                       bursts(chunk.count));
+    });
+    if (twinned_keys_) twinned_keys_->pack(visibility, {packed_, end}, end, keys.source);
+    packed_ = end;
+    fetched_ = end + ahead;
   }
 
   KeySet set{};
@@ -208,8 +226,21 @@ class PackedPanel {
   Scratch bias, bias_tangent;
 
  private:
+  // The fewest register blocks that the products with so many keys have, for each packed array.
+  int64_t bursts(int64_t count) const { return count * (is_backward_ ? 10 : 3) / 32; }
+
+  template <class Visit>
+  void for_each_array(Visit visit) {
+    for (PackedRows* rows : {&values, &keys, &key_tangents, &value_tangents}) {
+      if (rows->source) visit(*rows);
+    }
+  }
+
+  const bool is_backward_;
   std::optional<KeyRows> twinned_keys_;
-  Interval fetched_{};  // on their way to the cache; all before them are packed
+  // The ends of the keys that are packed, that are on their way to the cache, that the current tile
+  // needs, and that it fetches for the next.
+  int64_t packed_ = 0, fetched_ = 0, needed_ = 0, wanted_ = 0;
   int64_t share_ = 0;
 };
 
@@ -239,7 +270,9 @@ class RoundPanels {
     size_ = 0;
     if (!tiles.any_real()) return;
     for (const Panel& panel : plan.panels(block, round)) {
-      if (volume(panel.keys) > 0) panels_[size_++].assign(problem_, block, tiles, panel);
+      if (volume(panel.keys) == 0) continue;
+      panels_[size_].assign(problem_, block, tiles, panel);
+      size_ += panels_[size_].visibility.size() > 0;
     }
   }
 

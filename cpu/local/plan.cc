@@ -5,6 +5,7 @@
 
 #include "common/dropout.h"
 #include "common/visibility.h"
+#include "cpu/local/mask.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -67,12 +68,18 @@ LocalAttention reaching(LocalAttention problem, int64_t reach) {
 
 }  // namespace
 
+Run Run::part(Interval indices) const {
+  const int64_t begin = indices.begin;
+  return {first + begin * step, step, indices.size(), list ? list + begin : nullptr};
+}
+
 Run Run::piece(int64_t index, int64_t size) const {
-  const int64_t begin = std::min(index * size, count);
-  return {first + begin * step, step, std::min(size, count - begin), list ? list + begin : nullptr};
+  return part({std::min(index * size, count), std::min((index + 1) * size, count)});
 }
 
 int64_t Run::count_up_to(int64_t position) const {
+  if (list && count > 0 && position < list[0]) return 0;
+  if (list && count > 0 && position >= list[count - 1]) return count;
   if (list) return std::upper_bound(list, list + count, position) - list;
   return std::clamp<int64_t>(ceil_div(position + 1 - first, step), 0, count);
 }
@@ -100,6 +107,41 @@ Plan::Plan(const LocalAttention& problem, int vector_width)
     window_blocks_ = greater(window_blocks_, block_count(tiling));
     window_rounds_ = greater(window_rounds_, block_count(tiling) * rounds);
   }
+  if (!has_large_blocks(problem)) return;
+  std::vector<Cuts> cuts;
+  window_rounds_ = 0;
+  for (size_t i = 0; i < head_tilings_.size(); ++i) {
+    cuts.push_back(cut_by_mask(i / problem.heads, i % problem.heads));
+    window_rounds_ = greater(window_rounds_, cuts.back().first_round.back());
+  }
+  cuts_ = std::move(cuts);
+}
+
+// Fills each panel with keys that the mask shows, however far apart they lie.
+Plan::Cuts Plan::cut_by_mask(int64_t example, int64_t head) const {
+  Cuts cuts{{}, {0}};
+  MaskRows mask;
+  for (int64_t index = 0; index < block_count(tiling(example, head)); ++index) {
+    if (const auto block = window_block(example, head, index)) {
+      mask.assign(problem_, *block);
+      // A relative bias needs rows for up to so much of each gap.
+      const int64_t gap = problem_.inputs.bias ? block->queries[2].count : 0;
+      int64_t room = 0;
+      for (Interval keys : mask.shown(block->halo[2], KeySet::kWindow)) {
+        for (room -= gap; keys.size() > 0;) {
+          if (room <= 0) cuts.by_round.push_back({int32_t(keys.begin), 0}), room = capacity_;
+          const int64_t taken = lesser(room, keys.size());
+          cuts.by_round.back().end = keys.begin += taken;
+          room -= taken;
+        }
+      }
+      const int64_t listed = greater(block->global_keys.count, problem_.additional);
+      const size_t least = cuts.first_round.back() + greater(ceil_div(listed, capacity_), 1);
+      cuts.by_round.resize(std::max(cuts.by_round.size(), least));
+    }
+    cuts.first_round.push_back(cuts.by_round.size());
+  }
+  return cuts;
 }
 
 // By what each block reaches. The whole row's counts would give packed sequences quadratic slots.
@@ -167,6 +209,12 @@ std::optional<Block> Plan::block(int64_t example, int64_t head, int64_t slot) co
 std::optional<Round> Plan::round(int64_t example, int64_t head, int64_t slot) const {
   const bool global = slot < global_blocks_ * global_rounds_;
   if (!global) slot -= global_blocks_ * global_rounds_;
+  if (!global && !cuts_.empty()) {
+    const std::vector<int64_t>& first = cuts_[example * problem_.heads + head].first_round;
+    if (slot >= first.back()) return std::nullopt;
+    const int64_t index = std::upper_bound(first.begin(), first.end(), slot) - first.begin() - 1;
+    return Round{*window_block(example, head, index), slot - first[index]};
+  }
   const int64_t rounds =
       global ? global_rounds_ : greater(tiling(example, head).panels_per_halo, listed_rounds_);
   const std::optional<Block> found = global ? global_block(example, head, slot / rounds)
@@ -193,8 +241,9 @@ std::optional<Block> Plan::global_block(int64_t example, int64_t head, int64_t i
   return block;
 }
 
-std::optional<Block> Plan::window_block(int64_t example, int64_t head, int64_t index) const {
+std::optional<Block> Plan::window_block(int64_t example, int64_t head, int64_t number) const {
   const Tiling& shapes = tiling(example, head);
+  int64_t index = number;
   if (index >= block_count(shapes)) return std::nullopt;
   Block block{};
   block.example = example;
@@ -214,6 +263,10 @@ std::optional<Block> Plan::window_block(int64_t example, int64_t head, int64_t i
   block.global_keys = reachable_global_keys(example, block.queries[2]);
   const int64_t listed = greater(block.global_keys.count, problem_.additional);
   block.rounds = std::max({int64_t{1}, panel_count(block), ceil_div(listed, capacity_)});
+  if (cuts_.empty()) return block;
+  const Cuts& cuts = cuts_[example * problem_.heads + head];
+  block.cuts = cuts.by_round.data() + cuts.first_round[number];
+  block.rounds = cuts.first_round[number + 1] - cuts.first_round[number];
   return block;
 }
 
@@ -253,7 +306,10 @@ Run Plan::halo(int64_t example, int axis, const Run& queries) const {
 std::array<Panel, kPanelsPerRound> Plan::panels(const Block& block, int64_t round) const {
   const Box nothing = line(block.example, {0, 1, 0});
   Box halo = nothing;
-  if (round < panel_count(block)) {
+  if (block.cuts) {
+    halo = block.halo;
+    halo[2] = halo[2].part({block.cuts[round].begin, block.cuts[round].end});
+  } else if (round < panel_count(block)) {
     int64_t rest = round;
     for (int a = kAxes - 1; a >= 0; --a) {
       const int64_t pieces = ceil_div(block.halo[a].count, block.panel[a]);

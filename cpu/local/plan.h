@@ -26,6 +26,7 @@ struct Run {
   const int32_t* list = nullptr;
 
   int64_t operator[](int64_t i) const { return list ? list[i] : first + i * step; }
+  Run part(Interval indices) const;
   // The `index`-th piece of `size`, which may be short or empty.
   Run piece(int64_t index, int64_t size) const;
   int64_t count_up_to(int64_t position) const;
@@ -48,6 +49,7 @@ struct Block {
   Extents panel;    // the pieces into which `halo` is cut
   Run global_keys;  // those that segments and ranges may leave to ordinary queries
   int64_t rounds;
+  const Range* cuts;  // if a mask has cut `halo` instead, each round's indices along its last axis
 };
 
 enum class KeySet { kWindow, kAll, kGlobal, kAdditional };
@@ -80,10 +82,17 @@ class Plan {
   std::array<Panel, kPanelsPerRound> panels(const Block& block, int64_t round) const;
 
  private:
+  // The panels of one head's blocks, where a mask decides how many each has.
+  struct Cuts {
+    std::vector<Range> by_round;
+    std::vector<int64_t> first_round;  // by block, and then the end
+  };
+
   Anchor anchor(int64_t example, int axis) const { return problem_.anchor(example, axis); }
   const Tiling& tiling(int64_t example, int64_t head) const {
     return *head_tilings_[example * problem_.heads + head];
   }
+  Cuts cut_by_mask(int64_t example, int64_t head) const;
   void list_global_tokens();
   void count_global_rounds(int64_t example);
   Box line(int64_t example, const Run& run) const;
@@ -91,7 +100,7 @@ class Plan {
   Run reachable_global_keys(int64_t example, const Run& queries) const;
   Run global_queries(int64_t example) const;
   std::optional<Block> global_block(int64_t example, int64_t head, int64_t index) const;
-  std::optional<Block> window_block(int64_t example, int64_t head, int64_t index) const;
+  std::optional<Block> window_block(int64_t example, int64_t head, int64_t number) const;
   Interval reachable(int64_t example, int axis, const Run& queries, Interval present) const;
   Run halo(int64_t example, int axis, const Run& queries) const;
 
@@ -99,6 +108,7 @@ class Plan {
   const int64_t capacity_;
   std::map<std::pair<Extents, int64_t>, Tiling> tilings_;  // by dilation and reach
   std::vector<const Tiling*> head_tilings_;
+  std::vector<Cuts> cuts_;                              // by example and head, or none
   std::vector<std::vector<int32_t>> global_positions_;  // by example
   int64_t listed_rounds_ = 1;  // for the most global or additional keys of a block
   int64_t global_blocks_ = 0, global_rounds_ = 0, window_blocks_ = 0, window_rounds_ = 0;

@@ -133,7 +133,8 @@ class LocalTangentWorker {
     if (!moves_logits && !moves_values) return;
 
     alignas(64) float weights[kChunkFloats], terms[kChunkFloats], slopes[kChunkFloats];
-    for_each_chunk(panel.keys_of(tile, prefetcher_), lanes_, [&](const Chunk& chunk) {
+    const KeyList keys = panel.keys_of(tile, prefetcher_);
+    for_each_chunk(panel, keys, lanes_, prefetcher_, [&](const Chunk& chunk) {
       compute_logits(p_.score, panel, chunk, state.queries, weights, slopes, prefetcher_);
       if (panel.has_dense_bias) {
         add_dense_bias(p_, p_.inputs.dense_bias, block, tile, panel.visibility, chunk, weights);

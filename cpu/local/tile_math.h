@@ -22,12 +22,16 @@ struct Chunk {
   int first_lane, lanes, tile_lanes;
 };
 
+// `list` is from the panel's `keys_of`.
 template <class Visit>
-JAX_ATTN_INLINE void for_each_chunk(const KeyList& list, int tile_lanes, Visit visit) {
+JAX_ATTN_INLINE void for_each_chunk(PackedPanel& panel, const KeyList& list, int tile_lanes,
+                                    Prefetcher& prefetcher, Visit visit) {
   const auto visit_part = [&](Keys keys, int first_lane, int lanes) {
     const int size = kChunkFloats / lanes;
     for (int first = 0; first < keys.count; first += size) {
-      visit(Chunk{keys.piece(first, size), first_lane, lanes, tile_lanes});
+      const Chunk chunk{keys.piece(first, size), first_lane, lanes, tile_lanes};
+      panel.pack(chunk.keys, prefetcher);
+      visit(chunk);
     }
   };
   const Keys keys = list.all();

@@ -90,12 +90,22 @@ Extents choose_block(const Group& group, const Extents& tile, int64_t queries_pe
   return block;
 }
 
+// Each row of the mask may show other keys, so tiles and blocks keep to few rows of so many
+// queries.
+void fit_to_mask(int64_t queries, Tiling& tiling) {
+  constexpr int64_t kLeastBlock = 64;
+  int64_t& tile = tiling.tile[2];
+  if (tile == kWideTile && queries % kWideTile != 0 && queries < 4 * kWideTile) tile = kNarrowTile;
+  tiling.block[2] = lesser(tiling.block[2], round_up(greater(queries, kLeastBlock), tile));
+}
+
 }  // namespace
 
 int64_t panel_capacity(const LocalAttention& problem) {
   constexpr int64_t kFloats = 1 << 19;
-  // A dense bias's gradient takes a float for each of a block's queries and a panel's keys.
-  const int64_t most = problem.inputs.dense_bias ? 1024 : 4096;
+  // A dense bias's gradient takes a float for each of a block's queries and a panel's keys. And few
+  // tiles read the keys that a mask chooses, so they should find them in the cache.
+  const int64_t most = problem.inputs.dense_bias || has_large_blocks(problem) ? 1024 : 4096;
   return std::clamp<int64_t>(kFloats / (problem.head_dim + problem.value_dim), 256, most);
 }
 
@@ -110,6 +120,9 @@ Tiling choose_tiling(const LocalAttention& problem, const Extents& dilation, int
   }
   tiling.tile = choose_tile(group, vector_width);
   tiling.block = choose_block(group, tiling.tile, problem.query_count());
+  if (has_large_blocks(problem) && problem.dense_mask_layout.query_stride != 0) {
+    fit_to_mask(ceil_div(problem.dense_mask_layout.query_block.value(), dilation[2]), tiling);
+  }
 
   // Panels keep the last axes whole, where keys are closest in memory.
   tiling.panels_per_halo = 1;

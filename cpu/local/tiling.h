@@ -33,6 +33,13 @@ struct Tiling {
 
 Tiling choose_tiling(const LocalAttention& problem, const Extents& dilation, int vector_width);
 
+// Whether the mask is so much smaller than the pairs that it pays to plan by it.
+inline bool has_large_blocks(const LocalAttention& problem) {
+  const PairLayout& mask = problem.dense_mask_layout;
+  return problem.data.dense_mask &&
+         int64_t{mask.query_block.value()} * mask.key_block.value() >= 64;
+}
+
 // The most keys in a panel. It bounds a thread's scratch, however wide the window is.
 int64_t panel_capacity(const LocalAttention& problem);
 

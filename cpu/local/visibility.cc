@@ -19,9 +19,12 @@ void Visibility::assign(const LocalAttention& problem, const Block& block, const
   tiles_ = &tiles;
   panel_ = panel;
   const bool is_in_sequence = panel.set != KeySet::kAdditional;
-  has_dense_mask_ = is_in_sequence && problem.data.dense_mask;
+  masks_lanes_ = false;
+  bias_places_.clear();
+  bias_stretches_.assign(1, {INT32_MIN, 0});
+  if (is_in_sequence && problem.data.dense_mask) keep_shown_keys();
   find_rows();
-  if (is_in_sequence && (problem.data.dense_mask || problem.inputs.dense_bias)) find_key_places();
+  if (is_in_sequence && (masks_lanes_ || problem.inputs.dense_bias)) find_key_places();
   for (int a = 0; a < kAxes; ++a) {
     find_intervals(a);
     if (a == 2 && is_in_sequence && problem.data.segment_bounds) narrow_to_segments();
@@ -29,12 +32,47 @@ void Visibility::assign(const LocalAttention& problem, const Block& block, const
     const bool is_limited = problem.data.key_ranges || panel.set != KeySet::kWindow;
     if (a == 2 && is_in_sequence && is_limited) narrow_to_allowed();
     find_kinds(a);
-    axis_lanes_[a].resize(panel.keys[a].count + 1);
+    axis_lanes_[a].resize(panel_.keys[a].count + 1);
   }
   shared_.clear();
   if (own_list_.size() < rows_.size()) {
     own_list_.resize(size());
     shared_lists_.resize(2 * size());
+  }
+}
+
+void Visibility::keep_shown_keys() {
+  Run& keys = panel_.keys[2];
+  mask_.assign(*problem_, *block_);
+  masks_lanes_ = !mask_.is_one_row();
+  const std::vector<Interval>& shown = mask_.shown(keys, panel_.set);
+  const Run all = keys;
+  keys = all.part(shown.empty() ? Interval{0, 0} : shown[0]);
+  if (shown.size() <= 1) return;
+
+  listed_.clear();
+  for (const Interval& stretch : shown) {
+    for (int64_t j = stretch.begin; j < stretch.end; ++j) listed_.push_back(all[j]);
+  }
+  keys.list = listed_.data();
+  keys.count = listed_.size();
+  if (problem_->inputs.bias && panel_.set == KeySet::kWindow) close_bias_gaps(shown);
+}
+
+// Keys further apart than the block is long share no displacement, so rows of bias for the rest of
+// such a gap would never be read.
+void Visibility::close_bias_gaps(const std::vector<Interval>& shown) {
+  const int64_t longest = block_->queries[2].count - 1;
+  int64_t end = shown[0].begin, gaps = 0;
+  for (const Interval& stretch : shown) {
+    if (stretch.begin - end > longest) {
+      gaps += stretch.begin - end - longest;
+      bias_stretches_.push_back({bias_places_.back() + 1, gaps});
+    }
+    for (int64_t j = stretch.begin; j < stretch.end; ++j) {
+      bias_places_.push_back(j - shown[0].begin - gaps);
+    }
+    end = stretch.end;
   }
 }
 
@@ -124,11 +162,16 @@ void Visibility::find_intervals(int axis) {
   for (int64_t i = 0; i < queries.count; ++i) {
     const int64_t rank = first_query + i;
     const Range ranks = rank >= 0 && rank < members ? window.keys(rank, members) : Range{};
-    intervals[i] = intersect(intervals[i], {ranks.begin - first_key, ranks.end - first_key});
+    intervals[i] =
+        keys.list ? keys.within({group + ranks.begin * keys.step, group + ranks.end * keys.step})
+                  : intersect(intervals[i], {ranks.begin - first_key, ranks.end - first_key});
     if (intervals[i].size() == 0) continue;
     first_slots_[axis][i] = window.first_slot(rank, members) - first_key;
     const int64_t origin = i & -block_->tile[axis];  // a tile's sides are powers of two
-    displacements = hull(displacements, {intervals[i].begin - origin, intervals[i].end - origin});
+    const Interval seen =
+        axis < 2 ? intervals[i]
+                 : Interval{bias_place(intervals[i].begin), bias_place(intervals[i].end - 1) + 1};
+    displacements = hull(displacements, {seen.begin - origin, seen.end - origin});
   }
   displacements_[axis] = displacements;
 }
@@ -165,8 +208,8 @@ void Visibility::find_kinds(int axis) {
   kinds.resize(count);
   for (int64_t origin = 0; origin < count; origin += side) {
     const Interval* own = intervals.data() + origin;
-    const bool repeats =
-        origin > 0 && origin + side <= count && std::equal(own - side, own, own, follows);
+    const bool repeats = bias_places_.empty() && origin > 0 && origin + side <= count &&
+                         std::equal(own - side, own, own, follows);
     kinds[origin] = repeats ? kinds[origin - side] : origin;
   }
 }
@@ -202,13 +245,16 @@ KeyList Visibility::list(const Tile& tile) {
   const Keys keys = list.all();
   const auto is_hidden = [&](VisibleKey key) { return rows_[keys.shift + key.index] == kHidden; };
   const bool may_be_hidden = list.shift + list.end > first_hidden_;
-  if ((shared.lanes & ~tile.real) == 0 && segments_.empty() && !has_dense_mask_ &&
+  if ((shared.lanes & ~tile.real) == 0 && segments_.empty() && !masks_lanes_ &&
       !(may_be_hidden && std::any_of(keys.first, keys.first + keys.count, is_hidden))) {
     return list;
   }
 
-  if (has_dense_mask_ && keys.count > 0)
-    read_dense_mask(tile, {keys.index(0), list.shift + list.end});
+  if (masks_lanes_ && keys.count > 0) {
+    const int64_t first = keys.index(0), count = list.shift + list.end - first;
+    shown_lanes_.resize(size());
+    mask_.read(*tiles_, tile, key_places_.data() + first, count, shown_lanes_.data() + first);
+  }
   KeyList own{own_list_.data(), {}, 0, lesser(list.shift + list.end, used_)};
   for (int part = 0, read = 0; part < 3; read += list.counts[part++]) {
     VisibleKey* const to = own_list_.data() + own.all().count;
@@ -286,36 +332,16 @@ int Visibility::write_box(const Tile& tile, const std::array<Interval, kAxes>& s
       }
     }
   }
+  for (int j = 0; !bias_places_.empty() && j < count; ++j) {
+    list[j].bias_row = bias_index(2, bias_places_[list[j].index]);
+  }
   return count;
-}
-
-// Fills dense_lanes_ for these keys.
-void Visibility::read_dense_mask(const Tile& tile, Interval keys) {
-  const PairLayout& layout = problem_->dense_mask_layout;
-  const uint8_t* matrix = problem_->data.dense_mask + layout.start(block_->example, block_->head);
-  const int64_t count = keys.size(), stride = layout.key_stride;
-  const int32_t* places = key_places_.data() + keys.begin;
-  const bool are_adjacent = (places[count - 1] - places[0]) * stride == count - 1;
-  dense_lanes_.resize(size());
-  Lanes* __restrict const lanes = dense_lanes_.data() + keys.begin;
-  std::fill_n(lanes, count, 0);
-  const auto read = [&](int lane, Lanes bits) {
-    const uint8_t* row = matrix + dense_row(layout, tile, lane);
-    if (are_adjacent) {
-      row += places[0] * stride;
-      for (int64_t j = 0; j < count; ++j) lanes[j] |= -Lanes{row[j] != 0} & bits;
-    } else {
-      for (int64_t j = 0; j < count; ++j) lanes[j] |= -Lanes{row[places[j] * stride] != 0} & bits;
-    }
-  };
-  if (layout.query_stride == 0) return read(0, tile.real);
-  for_each_lane(tile.real, [&](int lane) { read(lane, Lanes{1} << lane); });
 }
 
 int Visibility::apply_masks(const Tile& tile, Keys keys, VisibleKey* list) const {
   int count = 0;
   for (int j = 0; j < keys.count; ++j) {
-    const Lanes lanes = keys[j].lanes & (has_dense_mask_ ? dense_lanes_[keys.index(j)] : tile.real);
+    const Lanes lanes = keys[j].lanes & (masks_lanes_ ? shown_lanes_[keys.index(j)] : tile.real);
     list[count] = {int32_t(keys.index(j)), lanes, keys[j].bias_row};
     count += lanes != 0 && rows_[keys.index(j)] != kHidden;
   }
@@ -365,15 +391,19 @@ void Visibility::for_each_bias_entry(Visit visit) const {
         const Extents& offset = tiles_->offset(lane);
         const int64_t i0 = corner[0] + j0 - offset[0], i1 = corner[1] + j1 - offset[1];
         if (i0 < 0 || i0 >= shape[0] || i1 < 0 || i1 >= shape[1]) continue;
-        const int64_t i2 = corner[2] - offset[2];
         const int64_t in_rows = (j0 * size1 + j1) * size2 * lanes + lane;
         const int64_t line = (i0 * shape[1] + i1) * shape[2], last = shape[2] - 1;
-        const int64_t begin = std::clamp<int64_t>(-i2, 0, size2);
-        const int64_t end = std::clamp<int64_t>(last + 1 - i2, begin, size2);
-        for (int64_t j2 = begin; j2 < end; ++j2) visit(in_rows + j2 * lanes, line + i2 + j2);
-        if (!clips) continue;
-        for (int64_t j2 = 0; j2 < begin; ++j2) visit(in_rows + j2 * lanes, line);
-        for (int64_t j2 = end; j2 < size2; ++j2) visit(in_rows + j2 * lanes, line + last);
+        int64_t stop = size2;
+        for (auto own = bias_stretches_.rbegin(); own != bias_stretches_.rend(); ++own) {
+          const int64_t start = std::clamp<int64_t>(own->first - displacements_[2].begin, 0, stop);
+          const int64_t i2 = corner[2] + own->gaps - offset[2];
+          const int64_t begin = std::clamp<int64_t>(-i2, start, stop);
+          const int64_t end = std::clamp<int64_t>(last + 1 - i2, begin, stop);
+          for (int64_t j2 = begin; j2 < end; ++j2) visit(in_rows + j2 * lanes, line + i2 + j2);
+          for (int64_t j2 = start; clips && j2 < begin; ++j2) visit(in_rows + j2 * lanes, line);
+          for (int64_t j2 = end; clips && j2 < stop; ++j2) visit(in_rows + j2 * lanes, line + last);
+          stop = start;
+        }
       }
     }
   }

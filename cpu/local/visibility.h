@@ -7,7 +7,7 @@
 
 #include <vector>
 
-#include "cpu/local/tiles.h"
+#include "cpu/local/mask.h"
 
 namespace jax_attn::cpu {
 
@@ -45,7 +45,8 @@ class Visibility {
  public:
   static constexpr int64_t kHidden = -1;
 
-  // The arguments must outlive the calls below.
+  // The arguments must outlive the calls below. Keys that a mask shows to none of the block's
+  // queries are left out of the panel.
   void assign(const LocalAttention& problem, const Block& block, const Tiles& tiles,
               const Panel& panel);
 
@@ -85,18 +86,25 @@ class Visibility {
     KeyList list;  // for a tile at the block's origin
   };
 
+  // The rows of bias from here to the next stretch's have their displacements less by `gaps`.
+  struct BiasStretch {
+    int64_t first, gaps;
+  };
+
+  void keep_shown_keys();
+  void close_bias_gaps(const std::vector<Interval>& shown);
   void find_rows();
   void find_key_places();
   void find_intervals(int axis);
   void narrow_to_segments();
   void narrow_to_allowed();
   void find_kinds(int axis);
+  int64_t bias_place(int64_t j) const { return bias_places_.empty() ? j : bias_places_[j]; }
   int64_t index_of(const Extents& place) const;
   const Shared& in_windows(const Tile& tile);
   KeyList write_list(const Tile& tile, VisibleKey* list);
   int write_box(const Tile& tile, const std::array<Interval, kAxes>& seen, VisibleKey* list) const;
   Interval mark_lanes(const Tile& tile, int axis);
-  void read_dense_mask(const Tile& tile, Interval keys);
   int apply_masks(const Tile& tile, Keys keys, VisibleKey* list) const;
   int apply_segments(const Tile& tile, VisibleKey* list, int count) const;
   template <class Visit>
@@ -106,22 +114,26 @@ class Visibility {
   const Block* block_ = nullptr;
   const Tiles* tiles_ = nullptr;
   Panel panel_{};
-  bool has_dense_mask_ = false;
+  MaskRows mask_;
+  bool masks_lanes_ = false;  // the block's queries have several rows of the mask
 
   // By key.
   std::vector<int64_t> rows_;
   int64_t first_hidden_ = 0, used_ = 0;
   std::vector<int32_t> segments_, key_places_;
+  std::vector<int32_t> listed_;       // the positions, where a mask leaves gaps between them
+  std::vector<int32_t> bias_places_;  // for those, what stands for the index in a displacement
   std::vector<uint32_t> dropout_codes_;
   // By axis: the keys that each of the block's queries sees, and their displacements.
   std::array<std::vector<Interval>, kAxes> intervals_;
   std::array<Interval, kAxes> displacements_;
+  std::vector<BiasStretch> bias_stretches_;  // along the last axis
   std::array<std::vector<int64_t>, kAxes> first_slots_;
   // By axis and tile's origin. Tiles of one kind have the same intervals about their origins.
   std::array<std::vector<int64_t>, kAxes> kinds_;
   // For the current tile.
   std::array<std::vector<Lanes>, kAxes> axis_lanes_;
-  std::vector<Lanes> dense_lanes_;  // by key
+  std::vector<Lanes> shown_lanes_;  // by key
 
   std::vector<Shared> shared_;
   std::vector<VisibleKey> shared_lists_, own_list_;

@@ -17,7 +17,7 @@ namespace {
 // Wide tiles multiply faster, and are worth this many times the pairs.
 constexpr double kWideAllowance = 1.15;
 // The tiles of wgmma are 128 rows by up to 128 columns, and would be mostly hidden pairs.
-constexpr int64_t kLeastWgmmaQueries = 64, kLeastWgmmaKeys = 256;
+constexpr int64_t kLeastWgmmaQueries = 64, kLeastWgmmaKeys = 256, kWgmmaTile = 128;
 // A block for small windows has to use its survey again, and needs another to run while it waits.
 constexpr int kLeastVisits = 2, kLeastBlocks = 2;
 
@@ -30,13 +30,22 @@ constexpr char kPlainFeatures[] = JAX_ATTN_PLAIN "sinks ";
 constexpr char kSmallFeatures[] = JAX_ATTN_PLAIN "bias ";
 constexpr char kWgmmaFeatures[] = JAX_ATTN_PLAIN JAX_ATTN_BENDS
     "bias sinks additional_keys additional_values additional_mask global_query global_key "
-    "global_value "
-    "global_mask token_mask dense_mask segment_ids segment_bounds key_ranges query_bounds "
-    "dilations ";
+    "global_value global_mask token_mask dense_mask mask_queries mask_keys segment_ids "
+    "segment_bounds key_ranges query_bounds dilations ";
 
 // Those kernels leave the scale to the softmax.
 bool serves(const char* features, const LocalAttention& p) {
   return has_only(features, p) && p.score.scale > 0 && std::isnormal(2 * p.score.scale);
+}
+
+// Whether a mask's blocks would each bring a whole tile of wgmma's, and fill only part of it.
+bool has_narrow_blocks(const LocalAttention& p) {
+  const PairLayout& mask = p.dense_mask_layout;
+  const auto is_narrow = [](int64_t stride, int block) {
+    return stride != 0 && block < kWgmmaTile;
+  };
+  return p.score.mask_queries != 0 && (is_narrow(mask.query_stride, p.score.mask_queries) ||
+                                       is_narrow(mask.key_stride, p.score.mask_keys));
 }
 
 // Only keys along the last axis have adjacent slots. So the halves take tiles of keys that are as
@@ -104,7 +113,8 @@ Family Chooser::choose_family() const {
     queries *= ceil_div(p_.queries[a], rule.dilation);
     keys *= std::min(ceil_div(p_.keys[a], rule.dilation), window_span(rule));
   }
-  const bool pays = dim_ > kLeastDim && queries >= kLeastWgmmaQueries && keys >= kLeastWgmmaKeys;
+  const bool pays = dim_ > kLeastDim && queries >= kLeastWgmmaQueries && keys >= kLeastWgmmaKeys &&
+                    !has_narrow_blocks(p_);
   return preference_.family.value_or(pays ? Family::kWgmma : Family::kMmaSync);
 }
 

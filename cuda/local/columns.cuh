@@ -2,67 +2,9 @@
 #pragma once
 
 #include "cuda/local/dense.cuh"
+#include "cuda/local/mask.cuh"
 
 namespace jax_attn::cuda {
-
-// The tiles of column set `l` that fall to an item's part. They are counted from the corner of the
-// rows' halo, for one query head after another.
-template <class C>
-class TileSpan {
- public:
-  uint32_t count;
-
-  JAX_ATTN_DEVICE TileSpan(const Pass& pass, const Item& item, int l)
-      : runs_(item.column_sets[l].runs), shape_(pass.column_sets[l].shape) {
-    count = tiles(0) * tiles(1) * tiles(2) * (C::kRowsAreKeys ? item.query_heads : 1);
-    if (item.parts > 1) {
-      const uint32_t share = (count + item.parts - 1) / item.parts;
-      first_ = min(share * item.part, count);
-      count = min(count - first_, share);
-    }
-  }
-
-  JAX_ATTN_DEVICE Corner first_corner() const {
-    Corner corner = {};
-    uint32_t rest = first_;
-    if (rest == 0 || count == 0) return corner;
-    unrolled<kAxes>([&](int i) {
-      const int a = kAxes - 1 - i;
-      corner.members[a] = rest % tiles(a) << shape_.bits[a];
-      rest /= tiles(a);
-    });
-    corner.head = rest;
-    return corner;
-  }
-
- private:
-  JAX_ATTN_DEVICE uint32_t tiles(int a) const {
-    return (runs_[a].count + shape_.size(a) - 1) >> shape_.bits[a];
-  }
-
-  const Run (&runs_)[kAxes];
-  const TileShape& shape_;
-  uint32_t first_ = 0;
-};
-
-template <class C>
-JAX_ATTN_DEVICE Corner next_tile(const Pass& pass, const Item& item, int l, Corner corner) {
-  const ColumnSet& column_set = item.column_sets[l];
-  const TileShape& shape = pass.column_sets[l].shape;
-  bool carries = true;
-  unrolled<kAxes>([&](int i) {
-    const int a = kAxes - 1 - i, member = corner.members[a] + (carries ? shape.size(a) : 0);
-    carries = member >= column_set.runs[a].count;
-    corner.members[a] = carries ? 0 : member;
-  });
-  if (!C::kRowsAreKeys) return corner;
-  corner.head += carries;
-  if (C::kGeneral && pass.has_rounds && carries) {
-    const int end = pass.group.value() - pass.round;
-    while (corner.head < end && !is_in_round(pass, item.head, corner.head)) ++corner.head;
-  }
-  return corner;
-}
 
 // Each warp that fetches takes an equal share of a tile's columns, one to a lane.
 template <class C>
@@ -186,7 +128,7 @@ JAX_ATTN_DEVICE void apply_masks(const Pass& pass, const Work<C>& work, const Ro
   if constexpr (C::kRowsAreKeys) {
     if (in_sequence && data.key_ranges) restrict_to_ranges(pass, work, stage, mask);
   }
-  DensePairs<C>(pass, work, pass.column_sets[l], stage).apply_mask(mask);
+  if (has_mask<C>(pass, l) && !mask.is_empty()) MaskLines<C>(pass, work).apply(stage.traits, mask);
 }
 
 }  // namespace jax_attn::cuda

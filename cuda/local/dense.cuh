@@ -1,5 +1,5 @@
-// The operands that have an entry for each pair of a sequence: a dense mask, a dense bias and its
-// gradient. They are read where they lie, through the cache.
+// A dense bias and its gradient, which have an entry for each pair of a sequence. They are read
+// where they lie, through the cache.
 #pragma once
 
 #include "cuda/local/visibility.cuh"
@@ -30,16 +30,6 @@ class DensePairs {
         row_places_(work.places + C::first_kept_row()),
         columns_(stage.traits),
         applies_(is_in_sequence(pass, column_set)) {}
-
-  JAX_ATTN_DEVICE void apply_mask(TileMask<C>& mask) const {
-    const LocalAttention& p = pass_.problem;
-    if (!p.data.dense_mask || !applies_ || mask.is_empty()) return;
-    const Strides strides(p.dense_mask_layout);
-    const uint8_t* matrix = p.data.dense_mask + columns_.dense_mask_at;
-    mask.restrict_by([&](int row, int column) {
-      return matrix[strides.row(row_places_[row]) + strides.column(columns_.places[column])] != 0;
-    });
-  }
 
   JAX_ATTN_DEVICE void add_bias(Pairs& scores) const {
     add(scores, pass_.problem.inputs.dense_bias);

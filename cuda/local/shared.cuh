@@ -45,16 +45,12 @@ struct Config {
 
   // The blocks that a multiprocessor's registers should hold: left to choose, ptxas spills to reach
   // the next number. A thread needs its accumulators, and room for operands and addresses.
-  static constexpr int kSumColumns = kDim / kShares *
-                                     (kIsKeyGradient       ? 2
-                                      : kRole == Role::kQk ? 0
-                                                           : 1);
+  static constexpr int kSumColumns = kDim / kShares * (kIsKeyGradient ? 2 : 1);
   static constexpr int kPairColumns = kColumns * (kIsHalf ? 1 : kRowArrays + kGeneral);
+  static constexpr int kHalfRegisters = std::is_same_v<Math, Tf32x3> ? 104 : 64;
+  static constexpr int kOtherRegisters = kIsHalf ? kHalfRegisters : kGeneral ? 100 : 72;
   static constexpr int kRegisters = kWarpRows * (kSumColumns + kPairColumns) / kLanes +
-                                    (kIsHalf    ? 64
-                                     : kGeneral ? 100
-                                                : 72) +
-                                    (Math::kBytes == 4 ? 16 : 0);
+                                    kOtherRegisters + (Math::kBytes == 4 ? 16 : 0);
   static constexpr int kBlocks = (kRegisters <= 128 ? 16 : kRegisters <= 168 ? 12 : 8) / kWarps;
 
   // One for each column.
@@ -159,6 +155,18 @@ struct Work {
   Optional<C::kGeneral, uint32_t[C::kRows]> bias_labels, places;
 };
 
+// A tile on a walk under a mask. See mask.cuh.
+struct alignas(16) Stop {
+  uint32_t matrix;   // of the mask, for the query head
+  int member, head;  // of its corner
+  uint32_t left;     // the tiles from it on, shown or not. With 0 the walk has ended
+
+  JAX_ATTN_DEVICE Corner corner() const { return {{0, 0, member}, head}; }
+};
+
+template <class C>
+using Stops = Stop[2][C::kFetchingWarps];
+
 template <class C>
 struct RowTiles {
   typename C::template Tile<C::kRows> tiles[C::kRowArrays];
@@ -170,6 +178,7 @@ struct Shared {
   Optional<(C::kRowArrays > 0), RowTiles<C>> rows;
   Work<C> work;
   Corner corners[2];  // of the tile to fetch next, and of the one after it, in turns
+  Optional<C::kAnySets, Stops<C>> stops;
   Optional<C::kMaySumBias, BiasTerms<C>> bias_terms;
   Optional<C::kRole == Role::kQk, SlotTile<C>> scores;
   Optional<C::kRole == Role::kForward || C::kIsTangent, SoftmaxState<C>> softmax;

@@ -82,7 +82,6 @@ class TileMask {
     cuda::for_each_pair<typename C::Pairs>(word, body);
   }
 
- private:
   template <class Test>
   JAX_ATTN_DEVICE static Bits columns_where(Test test) {
     Bits found = 0;

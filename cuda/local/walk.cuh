@@ -13,15 +13,24 @@ struct NothingMore {
   JAX_ATTN_DEVICE void fetch(const Corner&, TileMask<C>, Stage<C>&) const {}
 };
 
-// Fetches the tile at which so many are `left`, and notes where the next one starts. A barrier goes
-// between two calls.
-template <class C, class More>
-JAX_ATTN_DEVICE void fetch_next(const Pass& pass, Shared<C>& shared, const Rows<C>& rows, int l,
-                                unsigned left, const More& more, Stage<C>& stage) {
-  const Work<C>& work = shared.work;
-  const Corner corner = shared.corners[left % 2];
-  const Corner next = next_tile<C>(pass, work.item, l, corner);
+// Gives the corner of the tile at which at most so many are `left`, if there is one, and notes
+// where the next one starts. A barrier goes between two calls.
+template <class C>
+JAX_ATTN_DEVICE bool take_tile(const Pass& pass, Shared<C>& shared, int l, unsigned left,
+                               Corner& corner) {
+  if constexpr (C::kAnySets) {
+    if (has_mask<C>(pass, l))
+      return Route<C>(pass, shared.work, l, shared.stops).take(left, corner);
+  }
+  corner = shared.corners[left % 2];
+  const Corner next = next_tile<C>(pass, shared.work.item, l, corner);
   if (threadIdx.x == 0) shared.corners[(left - 1) % 2] = next;
+  return true;
+}
+
+template <class C, class More>
+JAX_ATTN_DEVICE void fetch_tile(const Pass& pass, const Work<C>& work, const Rows<C>& rows, int l,
+                                const Corner& corner, const More& more, Stage<C>& stage) {
   const Columns<C> columns(pass, work.item, l, corner, {pass, work.item, l, corner});
   const TileMask<C> mask = window_mask(work.visible, pass.column_sets[l].shape, corner);
   if constexpr (C::kGeneral) columns.note_traits(rows, stage);
@@ -45,6 +54,12 @@ JAX_ATTN_DEVICE void walk(const Pass& pass, Shared<C>& shared, const Rows<C>& ro
     const TileSpan<C> span(pass, work.item, l);
     unsigned left = span.count;
     if (threadIdx.x == 0) shared.corners[left % 2] = span.first_corner();
+    if constexpr (C::kAnySets) {
+      if (has_mask<C>(pass, l)) {
+        __syncthreads();  // others may still be reading where the last walk ended
+        Route<C>(pass, work, l, shared.stops).start(left, span);
+      }
+    }
     int fetched = -1;  // the stage that is on its way
 
 #pragma unroll 1
@@ -56,8 +71,13 @@ JAX_ATTN_DEVICE void walk(const Pass& pass, Shared<C>& shared, const Rows<C>& ro
 
       fetched = -1;
       if (left > 0 && (overlaps || ready < 0)) {
-        fetched = ready == 0;
-        fetch_next(pass, shared, rows, l, left--, more, shared.stages[fetched]);
+        Corner corner;
+        if (take_tile(pass, shared, l, left--, corner)) {
+          fetched = ready == 0;
+          fetch_tile(pass, work, rows, l, corner, more, shared.stages[fetched]);
+        } else {
+          left = 0;
+        }
       }
       if (ready >= 0) {
         Stage<C>& stage = shared.stages[ready];

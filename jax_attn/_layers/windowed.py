@@ -26,7 +26,7 @@ from jax_attn._ops.cache import Cache, Reach
 from jax_attn._ops.margins import check_shards
 from jax_attn._ops.patterns import Window, WindowPattern
 from jax_attn._ops.rotary import is_rotary
-from jax_attn._ops.sequences import KeyRange, SequenceOptions, check_segment_ids
+from jax_attn._ops.sequences import BlockSize, KeyRange, SequenceOptions, check_segment_ids
 from jax_attn._ops.windowed import check_windowed, run_windowed
 
 
@@ -88,6 +88,8 @@ class WindowedMixin(AttentionMixin):
         segment_ids: Int[ArrayLike, "*batch length"] | None = None,
         key_range: KeyRange | None = None,
         mask: Bool[ArrayLike, "*#batch #heads #length #length"] | None = None,
+        block_mask: Bool[ArrayLike, "*#batch #heads #query_blocks #key_blocks"] | None = None,
+        block_size: BlockSize | None = None,
         bias: Float[ArrayLike, "*#batch #heads #length #length"] | None = None,
         global_mask: Bool[ArrayLike, "*batch length"] | None = None,
         positions: Real[ArrayLike, "..."] | None = None,
@@ -118,6 +120,7 @@ class WindowedMixin(AttentionMixin):
         real = check_token_mask(flags_of(token_mask), tokens)
         real = real_tokens(rules, "x", given, real, tokens, **by_token)
         options = SequenceOptions(data_of(segment_ids), key_range, mask, bias, data_of(global_mask))
+        options = options._replace(block_mask=block_mask, block_size=block_size)
         x = without_padding(x, real)
         if cache is None:
             shards = check_shards(axis_name, tokens[-1])
@@ -166,7 +169,9 @@ def _refuse_when_decoding(options: SequenceOptions, axis_name: Hashable) -> None
         "global_mask": "Use global_prefix, or pass such tokens as context.",
         "segment_ids": "Decode each sequence as an example of its own.",
         "axis_name": "Split the batch or the heads between devices instead.",
-        "mask": "Hide tokens with token_mask or key_range.",
+        **dict.fromkeys(
+            ("mask", "block_mask", "block_size"), "Hide tokens with token_mask or key_range."
+        ),
         "bias": "Use use_relative_bias, with max_distance.",
     }
     for name, value in (options._asdict() | {"axis_name": axis_name}).items():

@@ -22,7 +22,14 @@ from jax_attn._dispatch import selection
 from jax_attn._dispatch.calls import STATIC
 from jax_attn._dispatch.differentiation import make_call, run_kernel
 from jax_attn._kernels import LOCAL
-from jax_attn._kernels.local.operands import Anchor, LocalData, LocalInputs, LocalSpec
+from jax_attn._kernels.local.operands import (
+    PAIR,
+    Anchor,
+    LocalData,
+    LocalInputs,
+    LocalSpec,
+    MaskBlock,
+)
 from jax_attn._kernels.local.scoring import Scoring
 from jax_attn._ops.grid import Grid
 from jax_attn._ops.patterns import NeighborhoodPattern, WindowPattern
@@ -64,13 +71,14 @@ class Additional(NamedTuple):
 
 
 class SequenceOperands(NamedTuple):
-    """The arrays of `SequenceOptions`, checked. The last three have their full rank."""
+    """The arrays of `SequenceOptions`, checked. Ranges, mask and bias have their full rank."""
 
     segment_ids: Array | None = None
     global_mask: Array | None = None
     global_qkv: tuple[Array, ...] | None = None
     key_range: Array | None = None  # `[*batch, queries, 2]`
     mask: Array | None = None
+    mask_block: MaskBlock = PAIR
     bias: Array | None = None
 
 
@@ -257,7 +265,9 @@ def attend(
         cached_value=past.values,
     )
     geometry, dilations = grid.geometry(pattern, call.heads)
-    spec = LocalSpec(geometry.axes, geometry.dilations, call.scoring, past.prefix)
+    spec = LocalSpec(
+        geometry.axes, geometry.dilations, call.scoring, past.prefix, sequence.mask_block
+    )
     data = LocalData(
         anchors=grid.anchors(anchors),
         token_mask=grid.widen(call.token_mask),

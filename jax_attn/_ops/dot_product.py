@@ -23,7 +23,7 @@ from jax_attn._ops.attention import (
 )
 from jax_attn._ops.misuse import not_for_flax
 from jax_attn._ops.patterns import WindowPattern, check_reaches
-from jax_attn._ops.sequences import SequenceOptions, check_key_range
+from jax_attn._ops.sequences import KeyRange, SequenceOptions, check_key_range
 from jax_attn._ops.windowed import Windowed
 
 
@@ -33,6 +33,7 @@ class _Keywords(TypedDict, total=False):
     query_seq_lengths: ArrayLike | None
     key_value_seq_lengths: ArrayLike | None
     local_window_size: int | tuple[int, int] | None
+    key_range: KeyRange | None
     implementation: Literal["xla", "cudnn"] | None
     backend: BackendName | None
 
@@ -75,6 +76,7 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: Literal["xla", "cudnn"] | None = None,
     return_residual: bool = False,
+    key_range: KeyRange | None = None,
     backend: BackendName | None = None,
 ) -> Results:
     """Full attention with the interface of `jax.nn.dot_product_attention`, in linear memory.
@@ -97,6 +99,8 @@ def dot_product_attention(
             ours for the device, as None does. cuDNN itself is never called.
         return_residual: Also return each query's log-sum-exp, `[*batch, queries, heads]`. As in
             `jax.nn` it has `query`'s dtype.
+        key_range: `(start, stop)`, each None or integers that broadcast to `[*batch, queries]`.
+            Query `i` sees only the keys `start[i] <= j < stop[i]`, and time follows their number.
         backend: None chooses a back end for the device. A named back end runs or raises.
 
     Returns:
@@ -117,7 +121,7 @@ def dot_product_attention(
     backend = _backend_for(implementation, backend)
     call = check_attention((query, key, value), 1, Extras(), Scoring(scale), backend, return_lse)
     options = SequenceOptions(
-        key_range=(None, _stops(query_seq_lengths, key_value_seq_lengths, call)),
+        key_range=_up_to(_stops(query_seq_lengths, key_value_seq_lengths, call), key_range, call),
         mask=_without_batch(mask, query),
         bias=_without_batch(bias, query),
     )
@@ -162,6 +166,13 @@ def _stops(query_lengths: Any, key_lengths: Any, call: Attention) -> Array | Non
     at = jnp.expand_dims(jnp.arange(call.queries[0], dtype=jnp.int32), range(len(call.batch)))
     is_real = at < checked("query_seq_lengths", query_lengths)
     return jnp.where(is_real, checks.UNBOUNDED if stops is None else stops, 0)
+
+
+def _up_to(stops: Array | None, key_range: KeyRange | None, call: Attention) -> KeyRange:
+    ranges = check_key_range(key_range, call)
+    if ranges is None:
+        return None, stops
+    return ranges[..., 0], ranges[..., 1] if stops is None else jnp.minimum(ranges[..., 1], stops)
 
 
 @jax.jit

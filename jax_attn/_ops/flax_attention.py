@@ -149,7 +149,7 @@ def _attend(
         return run_from_start(Windowed(call, options.checked(call), pattern))
     rules = Preconditions(len(call.batch))
     if call.queries != call.keys and not is_placed:
-        mask = options.checked(call).mask if may_decode else None
+        mask = SequenceOptions(mask=options.mask).checked(call).mask if may_decode else None
         place = _last_shown(mask, call)
         _require_newest(rules, place, mask, call)
         options = options._replace(query_offset=place)

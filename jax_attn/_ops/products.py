@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jax_attn._core import checks
 from jax_attn._core.checks import UNBOUNDED, Shape
 from jax_attn._core.dtypes import sum_dtype
-from jax_attn._core.sharding import repeat_heads
+from jax_attn._core.sharding import repeat_heads, use_explicit_mesh, with_auto_axes
 from jax_attn._dispatch import selection
 from jax_attn._dispatch.calls import STATIC
 from jax_attn._dispatch.differentiation import make_call, run_product
@@ -203,11 +203,15 @@ def _with_bias(scores: Array, table: Array, half: Half, anchors: Sequence[Anchor
     counting = half.replace(by_query=ones[0], by_key=ones[1], scale=1.0, fill=0.0)
     holds_key = _multiply("neighborhood", counting, anchors) != 0
 
+    def add(scores: Array, holds_key: Array, table: Array, anchors: Sequence[Anchor]) -> Array:
+        dilations = [min(d, UNBOUNDED) for d in half.pattern.dilation]
+        bias = bias_by_slot(table, half.pattern.axes(), dilations, anchors, half.queries)
+        bias = jnp.expand_dims(bias, range(scores.ndim - bias.ndim))
+        return jnp.where(holds_key, scores + bias, half.fill or 0.0)
+
     table = repeat_heads(table.astype(scores.dtype), -table.ndim, half.heads)
-    dilations = [min(d, UNBOUNDED) for d in half.pattern.dilation]
-    bias = bias_by_slot(table, half.pattern.axes(), dilations, anchors, half.queries)
-    bias = jnp.expand_dims(bias, range(scores.ndim - bias.ndim))
-    return jnp.where(holds_key, scores + bias, half.fill or 0.0)
+    with use_explicit_mesh(scores):
+        return with_auto_axes(add, like=scores)(scores, holds_key, table, anchors)
 
 
 @jax.jit

@@ -13,12 +13,14 @@ from jax_attn._core.checks import UNBOUNDED
 from jax_attn._core.sharding import stack
 from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._ops.attention import Attention, SequenceOperands
+from jax_attn._ops.masks import by_pair, check_masks
 
 KeyRange = tuple[ArrayLike | None, ArrayLike | None]
+BlockSize = int | tuple[int, int]
 
 
 class SequenceOptions(NamedTuple):
-    """The arrays that only attention on a sequence takes, not yet checked."""
+    """The arguments that only attention on a sequence takes, not yet checked."""
 
     segment_ids: ArrayLike | None = None
     key_range: KeyRange | None = None
@@ -27,6 +29,14 @@ class SequenceOptions(NamedTuple):
     global_mask: ArrayLike | None = None
     global_qkv: tuple[ArrayLike, ArrayLike, ArrayLike] | None = None
     query_offset: ArrayLike | None = None
+    block_mask: ArrayLike | None = None
+    block_size: BlockSize | None = None
+
+    @property
+    def given_by_pair(self) -> list[str]:
+        """Names the given arrays that have an axis of queries and one of keys."""
+        arrays = {"mask": self.mask, "block_mask": self.block_mask, "bias": self.bias}
+        return [name for name, x in arrays.items() if x is not None]
 
     def checked(self, call: Attention) -> SequenceOperands:
         """Checks and returns every array but `query_offset`, which becomes an anchor."""
@@ -39,8 +49,8 @@ class SequenceOptions(NamedTuple):
             checks.mask("global_mask", self.global_mask, tokens, "[*batch, keys]", remedy),
             None if self.global_qkv is None else _check_global_qkv(self.global_qkv, call),
             check_key_range(self.key_range, call),
-            None if self.mask is None else _by_pair("mask", checks.bools("mask", self.mask), call),
-            None if self.bias is None else _by_pair("bias", checks.floats("bias", self.bias), call),
+            *check_masks(self.mask, self.block_mask, self.block_size, call),
+            None if self.bias is None else by_pair("bias", checks.floats("bias", self.bias), call),
         )
 
 
@@ -62,11 +72,6 @@ def check_key_range(key_range: Any, call: Attention) -> Array | None:
         end = checks.broadcastable(name, end, rows, "[*batch, queries]")
         ends.append(jnp.broadcast_to(end, (*end.shape[:-1], *call.queries)))
     return stack(ends, -1)
-
-
-def _by_pair(name: str, array: Array, call: Attention) -> Array:
-    pairs = (*call.batch, call.heads, *call.queries, *call.keys)
-    return checks.broadcastable(name, array, pairs, "[*batch, heads, queries, keys]")
 
 
 def check_segment_ids(segment_ids: Any, shape: checks.Shape) -> Array | None:

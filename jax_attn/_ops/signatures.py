@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._dispatch.calls import BackendName
-from jax_attn._ops.sequences import KeyRange
+from jax_attn._ops.sequences import BlockSize, KeyRange
 
 
 class _Shared(TypedDict, total=False):
@@ -34,6 +34,8 @@ class WindowedKeywords(CacheKeywords, total=False):
     is_causal: bool
     segment_ids: ArrayLike | None
     mask: ArrayLike | None
+    block_mask: ArrayLike | None
+    block_size: BlockSize | None
     bias: ArrayLike | None
     global_mask: ArrayLike | None
     global_qkv: tuple[ArrayLike, ArrayLike, ArrayLike] | None

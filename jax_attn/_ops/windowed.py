@@ -25,7 +25,7 @@ from jax_attn._ops.attention import (
 from jax_attn._ops.margins import Shards, check_shards
 from jax_attn._ops.misuse import not_for_flax
 from jax_attn._ops.patterns import Margin, Window, WindowPattern
-from jax_attn._ops.sequences import KeyRange, SequenceOptions, check_query_offset
+from jax_attn._ops.sequences import BlockSize, KeyRange, SequenceOptions, check_query_offset
 from jax_attn._ops.signatures import WindowedKeywords
 
 OPERATION = "windowed_attention"
@@ -64,6 +64,8 @@ def windowed_attention(
     segment_ids: Int[ArrayLike, "*batch keys"] | None = None,
     key_range: KeyRange | None = None,
     mask: Bool[ArrayLike, "*#batch #heads #queries #keys"] | None = None,
+    block_mask: Bool[ArrayLike, "*#batch #heads #query_blocks #key_blocks"] | None = None,
+    block_size: BlockSize | None = None,
     global_mask: Bool[ArrayLike, "*batch keys"] | None = None,
     global_qkv: tuple[ArrayLike, ArrayLike, ArrayLike] | None = None,
     query_offset: Int[ArrayLike, "*#batch"] | None = None,
@@ -109,7 +111,11 @@ def windowed_attention(
         key_range: `(start, stop)`, each None or integers that broadcast to `[*batch, queries]`.
             Query `i` sees only the keys `start[i] <= j < stop[i]`, global ones included.
         mask: Hides each pair for which it is False, global tokens included. With fewer queries
-            than keys, it needs `query_offset`, as `bias` does.
+            than keys, it needs `query_offset`, as `bias` and `block_mask` do.
+        block_mask: A `mask` with one entry for each block of pairs. Time follows the blocks that
+            are True. Its heads may also be the key heads.
+        block_size: `(queries, keys)` in a block of `block_mask`, or `b` for `(b, b)`. Blocks start
+            at the first query and the first key, and the last ones may be short.
         global_mask: True for tokens that every query sees, and that see every token.
         global_qkv: The query, key and value that global queries use instead of the first three.
         query_offset: The first query's position among the keys. A query takes the masks and ids
@@ -147,7 +153,15 @@ def windowed_attention(
     extras = Extras(token_mask, relative_bias, sinks, *additional, dropout_rng)
     scoring = Scoring(scale, softcap, dropout_rate)
     options = SequenceOptions(
-        segment_ids, key_range, mask, bias, global_mask, global_qkv, query_offset
+        segment_ids,
+        key_range,
+        mask,
+        bias,
+        global_mask,
+        global_qkv,
+        query_offset,
+        block_mask,
+        block_size,
     )
     attention = check_attention((query, key, value), 1, extras, scoring, backend, return_lse)
     pattern = WindowPattern.of(attention.heads, window, dilation, is_causal, max_distance)
@@ -216,9 +230,9 @@ def by_position(call: Attention, pattern: WindowPattern, options: SequenceOption
 def _refuse_unplaced(call: Attention, pattern: WindowPattern, options: SequenceOptions) -> None:
     """Raises if fewer queries than keys cannot be taken for the last tokens, as in decoding."""
     counts = f"fewer queries than keys, got {call.queries[0]} and {call.keys[0]}"
-    if options.mask is not None or options.bias is not None:
+    if names := options.given_by_pair:
         raise ValueError(
-            f"mask and bias need query_offset where there are {counts}. Pass 0 to align the "
+            f"{names[0]} needs query_offset where there are {counts}. Pass 0 to align the "
             "queries with the first keys, as jax.nn does, or keys - queries to align them with the "
             "last."
         )
@@ -236,9 +250,9 @@ def _refuse_unsplittable(call: Attention, options: SequenceOptions) -> None:
             "global_mask cannot be used with axis_name, since a global token needs every device's "
             "keys. Pass tokens that every query should see as additional_keys."
         )
-    if options.mask is not None or options.bias is not None:
+    if names := options.given_by_pair:
         raise ValueError(
-            "mask and bias cannot be used with axis_name, since their columns would span the "
+            f"{names[0]} cannot be used with axis_name, since its columns would span the "
             "devices. Use key_range, segment_ids or relative_bias."
         )
     if options.query_offset is not None or call.queries != call.keys:

@@ -35,7 +35,7 @@ def windowed_attention(query: Any, key: Any, value: Any, window: Any, **options:
     def one_example(
         example: Example, offset: Array, sequence: SequenceOperands
     ) -> tuple[Array, Array]:
-        segment_ids, global_mask, global_qkv, key_range, mask, dense_bias = sequence
+        segment_ids, global_mask, global_qkv, key_range, mask, block, dense_bias = sequence
         i, j = offset + jnp.arange(queries), jnp.arange(keys)
         own = j == i[:, None]
         real = (own & example.token_mask).any(-1)
@@ -50,6 +50,9 @@ def windowed_attention(query: Any, key: Any, value: Any, window: Any, **options:
         if key_range is not None:
             allowed &= (key_range[:, :1] <= j) & (j < key_range[:, 1:])
         if mask is not None:
+            for axis, size, count in ((1, block.queries, queries), (2, block.keys, keys)):
+                if mask.shape[axis] > 1:
+                    mask = jnp.repeat(mask, size, axis, total_repeat_length=count)
             allowed &= mask
 
         is_global = jnp.zeros(keys, bool) if global_mask is None else global_mask

@@ -143,7 +143,10 @@ def test_sharded_batch_and_heads_stay_where_they_are(name, kind, kv_heads, backe
     )
     compiled = accuracy.program(case, backend).lower(*arguments).compile()
     accuracy.assert_follows_rule(case, jax.device_get(compiled(*arguments)))
-    assert {each.kind for each in collectives(compiled)} <= {"all-reduce"}
+    # Keys that every device holds need their whole gradient there.
+    gradients = [] if kv_heads else [case.inputs[name].size // 2 for name in ("key", "value")]
+    moved = [each.size for each in collectives(compiled) if each.kind != "all-reduce"]
+    assert moved == gradients
 
 
 def test_a_shard_map_with_keys_that_every_device_has(backend_name):

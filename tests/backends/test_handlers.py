@@ -24,7 +24,14 @@ AXIS = {
     "shifts": False,
     "causal": False,
 }
-SCORE = {"scale": 1.0, "softcap": 0.0, "dropout_threshold": 0, "dropout_gain": 1.0}
+SCORE = {
+    "scale": 1.0,
+    "softcap": 0.0,
+    "dropout_threshold": 0,
+    "dropout_gain": 1.0,
+    "mask_queries": 0,
+    "mask_keys": 0,
+}
 
 
 def ones(*shape, dtype=np.float32):
@@ -102,6 +109,8 @@ def test_descriptors_are_typed():
         ),
         ({"dense_bias": ones(2, 3, 1, 1, 7, 1, 1, 6)}, r"dense_bias must be .*7, 1, 1, 7\]"),
         ({"dense_mask": ones(3, 1, 1, 1, 7, 1, 1, 7, dtype=bool)}, r"must be bool\[2, 1,"),
+        ({"dense_mask": ones(2, 1, 1, 1, 7, 1, 1, 2, dtype=bool)}, "or one for each block"),
+        ({"score": {"mask_keys": -1}}, "limits not negative"),
         ({"results": (X[:1], *RESULTS[1:])}, "out must be"),
         (CACHE, "only a step takes a cache"),
         ({"prefix": 1}, "a prefix needs a cache"),

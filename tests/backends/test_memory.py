@@ -15,6 +15,9 @@ CALLS = {
     "ranges": lambda x, mask, **kw: jax_attn.windowed_attention(
         x, x, x, None, key_range=(mask.cumsum(), None), **kw
     ),
+    "blocks": lambda x, mask, **kw: jax_attn.windowed_attention(
+        x, x, x, None, block_mask=mask[::512, None] ^ mask[None, ::512], block_size=512, **kw
+    ),
     "image": lambda x, mask, **kw: jax_attn.neighborhood_attention(
         *[x.reshape(-1, 128, 2, 32)] * 3, (7, 7), **kw
     ),

@@ -8,7 +8,7 @@ import pytest
 
 import jax_attn
 from tests.cuda.test_kernels import GROUPED, ONE, SPLIT
-from tests.ops import test_neighborhood, test_patterns, test_windowed
+from tests.ops import test_block_masks, test_neighborhood, test_patterns, test_windowed
 from tests.support import accuracy, cases
 from tests.support.backends import ON_GPU, on_wgmma
 from tools import emulator, toolkit
@@ -44,6 +44,7 @@ SHARED = {
         "patterns": test_patterns.CASES,
         "grouped": GROUPED,
         "split": SPLIT,
+        "blocks": test_block_masks.CASES,
     }.items()
     for name, case in group.items()
 }

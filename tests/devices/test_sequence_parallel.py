@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_attn
 from jax_attn._ops.patterns import NeighborhoodPattern
-from jax_attn.reference._neighborhood import _sees
+from jax_attn.reference._neighborhood import window_along
 from tests.support import accuracy, cases
 from tests.support.meshes import (
     argument_specs,
@@ -198,7 +198,8 @@ def test_the_margin_holds_every_key_that_a_slice_sees():
             sizes = at[:, None, None] + 1
             start = (at // length * length)[:, None]
             for s in range(1, k + 1):
-                seen = _sees(at[:, None], at, sizes, k, s, d, causal) & (at[:, None] < sizes)
+                i, (lo, hi) = at[:, None], window_along(at[:, None], sizes, k, s, d, causal)
+                seen = (at % d == i % d) & (lo <= at // d) & (at // d < hi) & (i < sizes)
                 pattern = NeighborhoodPattern((k,), (s,), (d,), (bool(causal),), (False,))
                 for has_sizes, pairs in [(True, seen.any(0)), (False, seen[-1])]:
                     before, after = pattern.margin(0, length, has_sizes)
@@ -213,8 +214,9 @@ X = np.zeros((8, 1, 4), np.float32)
     ("arguments", "message"),
     [
         ({"global_mask": np.zeros(8, bool)}, "global_mask cannot be used with axis_name"),
-        ({"mask": np.ones(8, bool)}, "mask and bias cannot be used with axis_name"),
-        ({"bias": np.ones(8)}, "mask and bias cannot be used with axis_name"),
+        ({"mask": np.ones(8, bool)}, "mask cannot be used with axis_name"),
+        ({"block_mask": np.ones(4, bool), "block_size": 2}, "block_mask cannot be used with"),
+        ({"bias": np.ones(8)}, "bias cannot be used with axis_name"),
         ({"query_offset": 0}, "with axis_name.*no query_offset"),
         ({"query": X[:3]}, r"same slice.*query \(3, 1, 4\)"),
         ({"axis_name": "other"}, "axis_name='other' is not an axis of an enclosing"),

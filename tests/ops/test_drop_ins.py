@@ -95,6 +95,16 @@ def test_no_keys_or_no_queries(queries, keys, backend_name):
     assert not any(x.any() for x in (out, *pull_back(qkv[0])))
 
 
+def test_key_range_narrows_what_the_other_arguments_show(backend_name):
+    q, k = normal(2, 9, 2, 4), normal(2, 6, 1, 4)
+    start, keys = np.array([0, 3, 3, 1, 9, -4, 2, 0, 5]), np.arange(6)
+    attend = functools.partial(jax_attn.dot_product_attention, q, k, k, backend=backend_name)
+    in_range = (start[:, None] <= keys) & (keys < start[:, None] + 3)
+    for options in ({}, {"is_causal": True, "key_value_seq_lengths": np.array([6, 4])}):
+        want = attend(mask=in_range, **options)
+        assert_close(attend(key_range=(start, start + 3), **options), want)
+
+
 def test_it_takes_every_argument_of_jax_nns():
     ours, theirs = (
         inspect.signature(f.dot_product_attention).parameters.values() for f in (jax_attn, jax.nn)

@@ -119,7 +119,7 @@ X, W = np.zeros((2, 6, 4, 5), np.float32), np.zeros((2, 6, 4, 3), np.float32)
         ("neighborhood_av", (W, X, (5,)), {}, ValueError, r"prod\(kernel_size\) = 5 slots"),
         ("neighborhood_qk", (X, X, (3, 3, 3)), {}, ValueError, "3 token axes"),
         ("neighborhood_qk", (X, X[:, :4], (3,)), {}, ValueError, "whole multiple"),
-        ("neighborhood_qk", (X, X, (7,)), {"wrap": True}, ValueError, "periodic"),
+        ("neighborhood_qk", (X, X, (7,)), {"wrap": True}, ValueError, "wrap needs a fixed length"),
         ("neighborhood_qk", (X, X, (3,)), {"relative_bias": W[0, 0]}, ValueError, r"\(4, 5\)"),
         ("neighborhood_qk", (X, X, (3,)), {"rpb": W[0, 0]}, TypeError, "Use relative_bias"),
     ],

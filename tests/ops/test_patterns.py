@@ -196,7 +196,7 @@ X = np.zeros((2, 6, 3, 4), np.float32)
         ({"mask": np.ones((2, 6, 6), bool)}, r"= \(2, 3, 6, 6\), got shape \(2, 6, 6\)"),
         ({"bias": np.ones((1, 2, 3, 6, 6))}, "bias must broadcast"),
         ({"bias": np.ones(6, bool)}, "bias must be float32"),
-        ({"query": X[:, :2], "bias": np.ones(6)}, "need query_offset .* got 2 and 6"),
+        ({"query": X[:, :2], "bias": np.ones(6)}, "needs query_offset .* got 2 and 6"),
         ({"max_distance": 2}, "max_distance needs relative_bias"),
         ({"max_distance": -1, "relative_bias": np.ones((3, 1))}, "must be at least 0"),
         ({"max_distance": 2, "relative_bias": np.ones((3, 3))}, r"2 . max_distance . 1. = \(3, 5"),
@@ -210,5 +210,5 @@ def test_refusals(options, message):
 @pytest.mark.parametrize("keys", [0, 4, 12])
 def test_queries_must_be_a_multiple_of_the_keys(keys):
     key = np.zeros((2, keys, 3, 4), np.float32)
-    with pytest.raises(ValueError, match=rf"whole multiple .* \(2, 6, 3, 4\) and key \(2, {keys},"):
+    with pytest.raises(ValueError, match=rf"whole multiple .* \(6,\) and \({keys},\)"):
         jax_attn.neighborhood_attention(X, key, key, (3,))

@@ -8,6 +8,7 @@ import pytest
 import jax_attn
 from tests.support import pages
 from tests.support.layers import normal
+from tests.support.recipes import assert_same_with_gradients, dense_scores, dense_sums
 
 LENGTH, HEADS, DIM, WINDOW = 29, 3, 8, 6
 DISTANCE = np.arange(LENGTH) - np.arange(LENGTH)[:, None]
@@ -20,27 +21,6 @@ Q, K, V = np.random.default_rng(0).standard_normal((3, 2, LENGTH, HEADS, DIM), n
 def page():
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield pages.run("halves.md")
-
-
-def dense_scores(q, k):
-    return jnp.einsum("bqhd,bkhd->bhqk", q, k) / DIM**0.5
-
-
-def dense_sums(weights, v):
-    return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
-
-
-def assert_same_with_gradients(recipe, dense, *arrays):
-    def results(function):
-        def loss(*arrays):
-            out = function(*arrays)
-            return jnp.sin(out).sum(), out
-
-        return jax.tree.leaves(jax.jit(jax.grad(loss, range(len(arrays)), has_aux=True))(*arrays))
-
-    for got, want in zip(results(recipe), results(dense), strict=True):
-        assert want.any()
-        np.testing.assert_allclose(got, want, atol=2e-5, equal_nan=False)
 
 
 def test_shaw(page):

@@ -11,7 +11,7 @@ from hypothesis import given, note
 from tests import standalone
 from tests.backends import test_cpu_halves, test_cpu_paths
 from tests.backends.test_cpu import BUSY
-from tests.ops import test_halves, test_neighborhood, test_tangents, test_windowed
+from tests.ops import test_block_masks, test_halves, test_neighborhood, test_tangents, test_windowed
 from tests.support import accuracy, cases, halves, random_cases
 
 pytestmark = pytest.mark.slow
@@ -82,6 +82,7 @@ def test_the_sweep(sweep, random):
 EDGES = {
     **{f"windowed, {name}": case for name, case in test_windowed.CASES.items()},
     **{f"neighborhood, {name}": case for name, case in test_neighborhood.CASES.items()},
+    **{f"blocks, {name}": case for name, case in test_block_masks.CASES.items()},
     **test_windowed.HOST_CASES,
     **{name: make() for name, make in (test_cpu_paths.SMALL | test_cpu_paths.WIDE).items()},
     "infinite bias": test_windowed.INFINITE_BIAS,

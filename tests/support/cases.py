@@ -176,6 +176,7 @@ def windowed(
     segments=None,
     key_range=None,
     mask=None,
+    block_mask=None,
     bias=False,
     dense_bias=None,
     dtype="float32",
@@ -184,7 +185,8 @@ def windowed(
 ):
     """`segments` is the chance that a token starts a new one, or the ids.
 
-    `mask` is the flags, or the shape of random ones. `dense_bias` is a shape.
+    `mask` is the flags, or the shape of random ones. `dense_bias` is a shape. `block_mask` is the
+    flags, or the share of each head's blocks that is chosen.
     """
     draws, shape, data = _Draws(seed, dtype), (*batch, length), {}
     real = np.ones(shape, bool)
@@ -207,6 +209,10 @@ def windowed(
         data["key_range"] = tuple(None if x is None else np.asarray(x, np.int32) for x in key_range)
     if mask is not None:
         data["mask"] = draws.flags(0.7, mask) if isinstance(mask, tuple) else mask
+    if block_mask is not None:
+        blocks = -(-np.array([queries, length]) // others["block_size"])
+        shape = np.shape(block_mask) or (*batch, others.get("heads", 2), *blocks)
+        data["block_mask"] = draws.flags(block_mask, shape)
 
     reach = window if others.get("max_distance") is None else others["max_distance"]
     bias_shape = (sum(np.broadcast_to(reach, 2)) + 1,) if bias else None

@@ -71,6 +71,13 @@ def _key_range(random, rows, length):
     return tuple(end.tolist() if random.random() < 0.8 else None for end in ends)
 
 
+def _blocks(random, pairs):
+    size = tuple(random.choice([1, random.randint(2, 40), 16, 64, 128]) for _ in range(2))
+    shape = broadcasting(random, (*pairs[:-2], *(-(-np.array(pairs[-2:]) // size))))
+    chosen = np.random.default_rng(random.randrange(2**16)).random(shape) < random.random()
+    return {"block_mask": np.atleast_1d(chosen), "block_size": size}
+
+
 def windowed(random, is_step=False):
     options = _attention(random)
     length = random.randint(1, random.choice([20, 100, 400]))
@@ -87,7 +94,8 @@ def windowed(random, is_step=False):
     dilations = [1, random.randint(2, 9)]
     global_mask = None if is_step else maybe(random, random.random() ** 3)
     window = random.choice(reaches), random.choice(reaches)
-    may_go_last = mask is dense_bias is None and window != (None, None)
+    blocks = _seldom(random, _blocks(random, pairs)) or {}
+    may_go_last = not blocks and mask is dense_bias is None and window != (None, None)
     return _build(
         cases.windowed,
         length=length,
@@ -103,6 +111,7 @@ def windowed(random, is_step=False):
         segments=maybe(random, random.random() ** 4),
         global_mask=global_mask,
         global_qkv=global_mask is not None and random.random() < 0.5,
+        **blocks,
         **options,
     )
 

@@ -134,15 +134,16 @@ def phases(rehearses: bool, wheel: Path | None = None) -> list[Phase]:
     return [
         Phase(90, {"build": _build(wheel)}),
         Phase(20, {"wgmma": Stage([proof], for_tests, most_seconds=on_a_gpu(60))}),
-        Phase(185, checks),
+        Phase(170, checks),
         Phase(30, {"attention-speed": table("gpu-attention")}),
-        Phase(75, {"peers": table("gpu-peers")}),
+        Phase(60, {"peers": table("gpu-peers")}),
         Phase(25, {"decoding-speed": table("gpu-decoding")}),
         Phase(25, {"recurrence-speed": table("gpu-recurrence")}),
-        Phase(15, {"packed-speed": table("gpu-growth")}),
+        Phase(20, {"packed-speed": table("gpu-growth")}),
         Phase(20, {"tangent-speed": table("gpu-tangents")}),
-        Phase(15, {"halves-speed": table("gpu-halves")}),
-        Phase(35, {"kernel-choice": table("gpu-choices", rounds=2, needs_wgmma=True)}),
+        Phase(20, {"halves-speed": table("gpu-halves")}),
+        Phase(20, {"blocks-speed": table("gpu-block-masks")}),
+        Phase(30, {"kernel-choice": table("gpu-choices", rounds=2, needs_wgmma=True)}),
         Phase(40, {"profile": Stage([profile])}),
     ]
 

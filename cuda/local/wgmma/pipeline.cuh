@@ -27,6 +27,7 @@ struct Pipeline {
   Schedule schedule;
   Barrier turns[kConsumers];     // at the tensor cores
   Barrier producers, consumers;  // for a `Meeting` of each
+  Optional<C::kGeneral, Stops<C>> stops;
   Optional<C::kIsForward, SoftmaxState<C>> softmax;
   Optional<C::kMaySumBias, BiasTerms<C>> bias_terms;
 

@@ -51,14 +51,24 @@ class Producer {
     for (int l = 0; l < sets; ++l) {
       find_visible_box(pass, l, rows, work);
       const TileSpan<C> span(pass, work.item, l);
-      // Each column is found a tile early, so that its masks have come from memory.
       Corner corner = span.first_corner();
+      uint32_t left = __shfl_sync(kAllLanes, span.count, 0);
+      if constexpr (C::kGeneral) {
+        if (has_mask<C>(pass, l)) {
+          meet_();
+          Route<C>(pass, work, l, at_.pipeline.stops).start(left, span);
+          meet_();
+          if (!advance(pass, work, l, left, corner)) left = 0;
+          meet_();
+        }
+      }
+      // Each column is found a tile early, so that its masks have come from memory.
       Column<C> column(pass, work.item, l, corner);
 #pragma unroll 1
-      for (uint32_t left = __shfl_sync(kAllLanes, span.count, 0); left > 0; --left) {
+      for (; left > 0; --left) {
         const Columns<C> columns(pass, work.item, l, corner, column);
         const TileMask<C> mask = window_mask(work.visible, pass.column_sets[l].shape, corner);
-        corner = next_tile<C>(pass, work.item, l, corner);
+        if (!advance(pass, work, l, left - 1, corner)) left = 1;
         column = {pass, work.item, l, corner};
         produce(pass, task, rows, l, columns, mask);
       }
@@ -67,6 +77,17 @@ class Producer {
     if (C::kGeneral) meet_();  // the last tile may have been skipped, after a look at its sights
     note(Sight::kEnd, stage);
     at_.stages.publish();
+  }
+
+  // Moves `corner` to the tile at which at most so many are `left`, unless a mask shows no more.
+  JAX_ATTN_DEVICE bool advance(const Pass& pass, const Work<C>& work, int l, uint32_t left,
+                               Corner& corner) {
+    if constexpr (C::kGeneral) {
+      if (has_mask<C>(pass, l))
+        return Route<C>(pass, work, l, at_.pipeline.stops).take(left, corner);
+    }
+    corner = next_tile<C>(pass, work.item, l, corner);
+    return true;
   }
 
   JAX_ATTN_DEVICE bool has_real_rows(const Work<C>& work) {

@@ -12,16 +12,22 @@ from jax_attn._dispatch.calls import Call
 from jax_attn._dispatch.operands import AXES
 from jax_attn._kernels.local import segments
 from jax_attn._kernels.local.cache import MOST_STEP_QUERIES
-from jax_attn._kernels.local.operands import Geometry
+from jax_attn._kernels.local.operands import PAIR, Geometry, LocalSpec
 
 STEP = "local_step"
+
+
+def _score_rule(spec: LocalSpec) -> dict[str, Any]:
+    block = spec.mask_block
+    queries, keys = (0, 0) if block == PAIR else (block.queries, block.keys)
+    return spec.scoring.as_rule() | {"mask_queries": queries, "mask_keys": keys}
 
 
 def _is_served(features: str, call: Call) -> bool:
     """Whether `features` lists each operand and score option in use, as in `common/features.h`."""
     operands = call.inputs._asdict() | call.data._asdict()
     used = {name for name, x in operands.items() if x is not None}
-    used |= {name for name, value in call.spec.scoring.as_rule().items() if value != 0}
+    used |= {name for name, value in _score_rule(call.spec).items() if value != 0}
     return used <= {*features.split()}
 
 
@@ -55,7 +61,7 @@ def axis_rules(module: ModuleType, spec: Geometry) -> dict[str, Any]:
 def descriptors(module: ModuleType, call: Call) -> dict[str, Any]:
     spec = call.spec
     step = {"step": module.StepRule(prefix=spec.prefix)} if is_step(module, call) else {}
-    return {**axis_rules(module, spec), "score": module.ScoreRule(**spec.scoring.as_rule()), **step}
+    return {**axis_rules(module, spec), "score": module.ScoreRule(**_score_rule(spec)), **step}
 
 
 def narrowed(ids: Array | None) -> Array | None:

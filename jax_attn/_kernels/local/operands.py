@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
+import jax
 from jax import Array
 
 from jax_attn._dispatch.operands import Operand
@@ -13,6 +14,7 @@ _KEYS = Operand("*keys kv_heads head_dim")
 _VALUES = Operand("*keys kv_heads value_dim")
 _OUT = Operand("*queries heads value_dim")
 _PAIRS = "heads *queries *keys"
+_BLOCKS = "heads *query_blocks *key_blocks"
 
 
 class LocalInputs(NamedTuple):
@@ -47,7 +49,8 @@ class LocalData(NamedTuple):
     dilations: Annotated[Array | None, Operand("heads 3", "int32")] = None
     # From `segments.bounds`, for the native kernels. They only save work.
     segment_bounds: Annotated[Array | None, Operand("*keys 2", "int32", struct="Range")] = None
-    dense_mask: Annotated[Array | None, Operand(_PAIRS, "bool", broadcasts=True)] = None
+    # An entry stands for a block of pairs, of the spec's `mask_block`.
+    dense_mask: Annotated[Array | None, Operand(_BLOCKS, "bool", broadcasts=True)] = None
     # The positions, in the whole sequence, of the keys that each query may see.
     key_ranges: Annotated[Array | None, Operand("*queries 2", "int32", struct="Range")] = None
     # From `ranges.query_bounds`, for CUDA's backward pass. They only save work.
@@ -100,6 +103,18 @@ class Anchor(NamedTuple):
         return cls(keys - queries, 0, keys)
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class MaskBlock:
+    """How many consecutive queries, and how many keys, share an entry of a mask."""
+
+    queries: int = 1
+    keys: int = 1
+
+
+PAIR = MaskBlock()
+
+
 @dataclass(frozen=True)
 class Geometry:
     axes: tuple[Axis, ...]
@@ -110,3 +125,4 @@ class Geometry:
 class LocalSpec(Geometry):
     scoring: Scoring
     prefix: int = 0  # with a cache, the positions before this are global
+    mask_block: MaskBlock = PAIR

@@ -29,7 +29,7 @@ class Scoring:
         return Scoring(scale, _limit("softcap", self.softcap), rate)
 
     def as_rule(self) -> dict[str, Any]:
-        """The fields of the descriptor `ScoreRule`. An option that is off is 0."""
+        """Its fields of the descriptor `ScoreRule`. An option that is off is 0."""
         return {
             "scale": self.scale,
             "softcap": self.softcap or 0.0,

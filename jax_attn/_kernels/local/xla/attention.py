@@ -14,7 +14,7 @@ from jax_attn._core.dtypes import sum_dtype
 from jax_attn._core.loops import over_examples, with_least_capacity
 from jax_attn._dispatch.operands import AXES, batch_of
 from jax_attn._kernels.local import cache, segments
-from jax_attn._kernels.local.operands import LocalData, LocalInputs, LocalSpec
+from jax_attn._kernels.local.operands import LocalData, LocalInputs, LocalSpec, MaskBlock
 from jax_attn._kernels.local.xla.geometry import key_ranks
 from jax_attn._kernels.local.xla.global_tokens import GlobalTokens, add_global_tokens
 from jax_attn._kernels.local.xla.isolation import screen
@@ -81,11 +81,14 @@ def _additional_keys(vectors: Array, values: Array, data: LocalData) -> Keys:
     return Keys(*_keys_and_values(vectors, values, real), real, None, None, codes, None)
 
 
-def _shown_by(mask: Array, keys: int) -> Array:
+def _shown_by(mask: Array, block: MaskBlock, queries: int, keys: int) -> Array:
     """Returns, for each query, the range from the first key that any head sees to the last."""
     shown = mask.any(0)
+    count = shown.shape[1]
     first, from_end = (jax.lax.argmax(x, 1, jnp.int32) for x in (shown, shown[:, ::-1]))
-    return jnp.stack([first, jnp.where(shown.any(1), keys - from_end, 0)], -1)
+    ends = jnp.stack([first, jnp.where(shown.any(1), count - from_end, 0)], -1)
+    ends *= keys if count == 1 else block.keys
+    return take(ends, jnp.arange(queries, dtype=jnp.int32) // block.queries)
 
 
 def _shared(ranges: Sequence[Array], keys: int) -> Array | None:
@@ -113,9 +116,10 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> _S
         query_grid, key_grid, data.anchors, data.token_mask, needs_key
     )
     query_origin, key_origin, _, period = anchors.T
-    dense = jax.tree.map(lambda x: x[:, 0, 0, :, 0, 0], Dense(data.dense_mask, inputs.dense_bias))
+    dense = Dense(data.dense_mask, inputs.dense_bias, spec.mask_block)
+    dense = jax.tree.map(lambda x: x[:, 0, 0, :, 0, 0], dense)
     ranges = None if data.key_ranges is None else data.key_ranges[0, 0] - key_origin[-1]
-    has_dense = any(x is not None for x in dense)
+    has_dense = dense.mask is not None or dense.bias is not None
     keys = Keys(
         *_keys_and_values(inputs.key, inputs.value, real_keys),
         real_keys,
@@ -142,7 +146,7 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> _S
     if ids is not None and segments.may_save_work(spec, len(ids), data.global_mask is not None):
         limits.append(take(segments.bounds(ids, real_keys), own_key))
     if dense.mask is not None:
-        limits.append(_shown_by(dense.mask, key_grid[-1]))
+        limits.append(_shown_by(dense.mask, dense.mask_block, len(real), key_grid[-1]))
     reach = _shared(limits, key_grid[-1])
     reach = None if reach is None else jnp.broadcast_to(reach, (len(real), 2))
     reach_in_window = _in_windows(reach, query_at[-1] - key_origin[-1], spec, key_grid[-1])

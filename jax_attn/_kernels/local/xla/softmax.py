@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int32, UInt32
 
 from jax_attn._core import dropout
 from jax_attn._core.loops import map_chunks
+from jax_attn._kernels.local.operands import PAIR, MaskBlock
 from jax_attn._kernels.local.scoring import Scoring
 from jax_attn._kernels.local.xla import isolation
 
@@ -33,23 +34,26 @@ class Keys(NamedTuple):
 
 
 class Dense(NamedTuple):
-    mask: Bool[Array, "#heads #queries #keys"] | None = None
+    mask: Bool[Array, "#heads #query_blocks #key_blocks"] | None = None
     bias: Float[Array, "#heads #queries #keys"] | None = None
+    mask_block: MaskBlock = PAIR
 
     def of(self, queries: Queries, keys: Keys) -> "Dense":
         """Gathers the mask and bias at these tokens' places. Keys without places need no gather."""
         if keys.places is None:
             return self
 
-        def gather(x: Any) -> Array:
-            places: Any = (queries.places, keys.places)
+        def gather(x: Array | None, block: MaskBlock) -> Array | None:
+            if x is None:
+                return None
+            places: Any = ((queries.places, block.queries), (keys.places, block.keys))
             rows, columns = (
-                at if size > 1 else jnp.zeros(1, jnp.int32)
-                for at, size in zip(places, x.shape[1:], strict=True)
+                jax.lax.div(at, jnp.int32(size)) if count > 1 else jnp.zeros(1, jnp.int32)
+                for (at, size), count in zip(places, x.shape[1:], strict=True)
             )
             return x.at[:, rows[:, None], columns[None]].get(mode="clip")
 
-        return jax.tree.map(gather, self)
+        return Dense(gather(self.mask, self.mask_block), gather(self.bias, PAIR))
 
     @property
     def bias_size(self) -> int:
