@@ -50,12 +50,13 @@ void Visibility::keep_shown_keys() {
   keys = all.part(shown.empty() ? Interval{0, 0} : shown[0]);
   if (shown.size() <= 1) return;
 
-  listed_.clear();
-  for (const Interval& stretch : shown) {
-    for (int64_t j = stretch.begin; j < stretch.end; ++j) listed_.push_back(all[j]);
+  listed_.resize(all.count);
+  int32_t* to = listed_.data();
+  for (const auto [begin, end] : shown) {
+    for (int64_t j = begin; j < end; ++j) *to++ = all[j];
   }
   keys.list = listed_.data();
-  keys.count = listed_.size();
+  keys.count = to - listed_.data();
   if (problem_->inputs.bias && panel_.set == KeySet::kWindow) close_bias_gaps(shown);
 }
 
@@ -201,16 +202,24 @@ void Visibility::narrow_to_allowed() {
 void Visibility::find_kinds(int axis) {
   const std::vector<Interval>& intervals = intervals_[axis];
   const int64_t side = block_->tile[axis], count = intervals.size();
-  const auto follows = [side](Interval a, Interval b) {
-    return b.begin == a.begin + side && b.end == a.end + side;
-  };
-  std::vector<int64_t>& kinds = kinds_[axis];
+  std::vector<Kind>& kinds = kinds_[axis];
   kinds.resize(count);
   for (int64_t origin = 0; origin < count; origin += side) {
     const Interval* own = intervals.data() + origin;
-    const bool repeats = bias_places_.empty() && origin > 0 && origin + side <= count &&
-                         std::equal(own - side, own, own, follows);
-    kinds[origin] = repeats ? kinds[origin - side] : origin;
+    const auto repeats = [&](int64_t shift) {
+      return origin > 0 && origin + side <= count &&
+             std::equal(own - side, own, own, [shift](Interval a, Interval b) {
+               return b.begin == a.begin + shift && b.end == a.end + shift;
+             });
+    };
+    // A list also has each key's row of the bias, which follows its distance from the tile.
+    if (bias_places_.empty() && repeats(side)) {
+      kinds[origin] = {kinds[origin - side].first, kinds[origin - side].shift + side};
+    } else if (!problem_->inputs.bias && repeats(0)) {
+      kinds[origin] = kinds[origin - side];
+    } else {
+      kinds[origin] = {origin, origin};
+    }
   }
 }
 
@@ -240,7 +249,7 @@ Interval Visibility::mark_lanes(const Tile& tile, int axis) {
 KeyList Visibility::list(const Tile& tile) {
   const Shared& shared = in_windows(tile);
   KeyList list = shared.list;
-  list.shift += index_of(tile.origin);
+  list.shift += shift_of(tile);
 
   const Keys keys = list.all();
   const auto is_hidden = [&](VisibleKey key) { return rows_[keys.shift + key.index] == kHidden; };
@@ -269,9 +278,14 @@ int64_t Visibility::index_of(const Extents& place) const {
   return (place[0] * panel_.keys[1].count + place[1]) * panel_.keys[2].count + place[2];
 }
 
+int64_t Visibility::shift_of(const Tile& tile) const {
+  const auto along = [&](int a) { return kinds_[a][tile.origin[a]].shift; };
+  return index_of({along(0), along(1), along(2)});
+}
+
 const Visibility::Shared& Visibility::in_windows(const Tile& tile) {
   Extents kind;
-  for (int a = 0; a < kAxes; ++a) kind[a] = kinds_[a][tile.origin[a]];
+  for (int a = 0; a < kAxes; ++a) kind[a] = kinds_[a][tile.origin[a]].first;
   int64_t used = 0;
   for (const Shared& shared : shared_) {
     const Extents& other = shared.kind;
@@ -283,7 +297,7 @@ const Visibility::Shared& Visibility::in_windows(const Tile& tile) {
     used = 0;
   }
   KeyList list = write_list(tile, shared_lists_.data() + used);
-  list.shift = -index_of(tile.origin);
+  list.shift = -shift_of(tile);
   Lanes lanes = 0;
   for (int j = 0; j < list.all().count; ++j) lanes |= list.first[j].lanes;
   return shared_.emplace_back(Shared{kind, lanes, list});

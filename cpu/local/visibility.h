@@ -86,6 +86,11 @@ class Visibility {
     KeyList list;  // for a tile at the block's origin
   };
 
+  // Along an axis, tiles of one kind have the same intervals, less their shifts.
+  struct Kind {
+    int64_t first, shift;  // the first is such a tile's origin
+  };
+
   // The rows of bias from here to the next stretch's have their displacements less by `gaps`.
   struct BiasStretch {
     int64_t first, gaps;
@@ -101,6 +106,7 @@ class Visibility {
   void find_kinds(int axis);
   int64_t bias_place(int64_t j) const { return bias_places_.empty() ? j : bias_places_[j]; }
   int64_t index_of(const Extents& place) const;
+  int64_t shift_of(const Tile& tile) const;
   const Shared& in_windows(const Tile& tile);
   KeyList write_list(const Tile& tile, VisibleKey* list);
   int write_box(const Tile& tile, const std::array<Interval, kAxes>& seen, VisibleKey* list) const;
@@ -129,8 +135,7 @@ class Visibility {
   std::array<Interval, kAxes> displacements_;
   std::vector<BiasStretch> bias_stretches_;  // along the last axis
   std::array<std::vector<int64_t>, kAxes> first_slots_;
-  // By axis and tile's origin. Tiles of one kind have the same intervals about their origins.
-  std::array<std::vector<int64_t>, kAxes> kinds_;
+  std::array<std::vector<Kind>, kAxes> kinds_;  // by axis and tile's origin
   // For the current tile.
   std::array<std::vector<Lanes>, kAxes> axis_lanes_;
   std::vector<Lanes> shown_lanes_;  // by key
