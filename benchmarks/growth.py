@@ -44,7 +44,12 @@ def _beams(backend: Any, room: int) -> Run:
     config = LEDConfig(vocab_size=1000, window=16, max_length=64, **sizes, **layers)
     model = LED(config, backend=backend, rngs=nnx.Rngs(0))
     model.logits_bias[...] = model.logits_bias[...].at[config.eos_token_id].set(50)
-    options = {"num_beams": 4, "min_new_tokens": 50, "max_new_tokens": room, "early_stopping": True}
+    options: Any = {
+        "num_beams": 4,
+        "min_new_tokens": 50,
+        "max_new_tokens": room,
+        "early_stopping": True,
+    }
     return lambda: model.generate(np.arange(3, 60)[None], **options).block_until_ready()
 
 

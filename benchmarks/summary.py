@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,7 @@ def rows(rounds: int) -> Iterator[list[str]]:
     text = re.sub(r"\n *[|+].*|[*]|[-=~]{3,}|[^\x00-\x7f]", "", topics["specialnames"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     ids = tokenizer([" ".join(text.split())], truncation=True, max_length=LENGTH)["input_ids"]
-    inputs = {
+    inputs: dict[str, Any] = {
         "input_ids": np.array(ids),
         "global_attention_mask": np.eye(1, LENGTH, dtype=np.int64),
     }

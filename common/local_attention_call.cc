@@ -35,10 +35,10 @@ void check(const LocalAttention& p) {
           "additional_keys and additional_values must come together, and with any mask of theirs");
   const LocalData& data = p.data;
   require(!(data.global_mask || data.segment_bounds || data.key_ranges || data.query_bounds ||
-            data.dense_mask || in.dense_bias) ||
+            data.dense_mask || in.dense_bias || data.query_homes || data.key_homes) ||
               (p.keys[0] == 1 && p.keys[1] == 1 && p.queries[0] == 1 && p.queries[1] == 1),
-          "global tokens, bounds, ranges and dense operands need a grid whose first two axes have "
-          "length 1");
+          "global tokens, bounds, ranges, homes and dense operands need a grid whose first two "
+          "axes have length 1");
 }
 
 // Completes and checks a problem whose operands have been taken.

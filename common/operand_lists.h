@@ -29,7 +29,9 @@
   ARRAY(Range, segment_bounds, kInt32, kOptional, "*keys 2") \
   ARRAY(uint8_t, dense_mask, kBool, kBroadcast, "heads *query_blocks *key_blocks") \
   ARRAY(Range, key_ranges, kInt32, kOptional, "*queries 2") \
-  ARRAY(Range, query_bounds, kInt32, kOptional, "*keys 2")
+  ARRAY(Range, query_bounds, kInt32, kOptional, "*keys 2") \
+  ARRAY(int32_t, query_homes, kInt32, kOptional, "*queries") \
+  ARRAY(int32_t, key_homes, kInt32, kOptional, "*keys")
 
 #define JAX_ATTN_LOCAL_RESULTS(ARRAY) \
   ARRAY(void, out, kActivation, kRequired, "*queries heads value_dim") \

@@ -2,6 +2,7 @@
 
 from jax_attn import linen, masked, models, plot, reference
 from jax_attn._dispatch.differentiation import forward_mode
+from jax_attn._layers.adapters import merge_adapters, with_adapters
 from jax_attn._layers.neighborhood import NeighborhoodAttention
 from jax_attn._layers.self_referential import SelfReferentialAttention
 from jax_attn._layers.state import SelfReferentialState
@@ -17,6 +18,7 @@ from jax_attn._ops.rotary import rotary
 from jax_attn._ops.self_referential import self_referential_attention
 from jax_attn._ops.windowed import windowed_attention
 from jax_attn.masked import MaskedBatch, Packed, batched, pack, unpack
+from jax_attn.models._adapter_files import load_adapters, save_adapters
 from jax_attn.models._torch_weights import load_torch_weights, to_torch_weights
 
 __version__ = "0.3.0"
@@ -35,8 +37,10 @@ __all__ = [
     "export_checks",
     "forward_mode",
     "linen",
+    "load_adapters",
     "load_torch_weights",
     "masked",
+    "merge_adapters",
     "merge_attentions",
     "models",
     "neighborhood_attention",
@@ -46,10 +50,12 @@ __all__ = [
     "plot",
     "reference",
     "rotary",
+    "save_adapters",
     "self_referential_attention",
     "to_torch_weights",
     "unpack",
     "windowed_attention",
     "windowed_av",
     "windowed_qk",
+    "with_adapters",
 ]

@@ -49,6 +49,10 @@ void Tiles::find_places(const LocalAttention& p, const Block& block) {
       place.present = present.contains(position);
       place.key = place.present ? (position - anchor.key_origin) * key_stride : 0;
       place.token = p.data.dropout_seeds ? anchor.token_at(position) : 0;
+      if (a == kLastAxis && p.data.query_homes) {
+        place.token =
+            p.data.query_homes[block.example * p.queries[a] + position - anchor.query_origin];
+      }
     }
     row_stride *= p.queries[a];
     key_stride *= p.keys[a];

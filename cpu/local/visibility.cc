@@ -93,6 +93,9 @@ void Visibility::find_rows() {
                              : nullptr;
   const auto code_at = [&](int64_t i0, int64_t i1, int64_t i2) {
     if (additional) return token_code(*seed, i0, i1, i2);
+    if (const int32_t* homes = p.data.key_homes) {
+      return token_code(*seed, 0, 0, homes[example * p.keys[2] + i2 - anchors[2].key_origin]);
+    }
     return token_code(*seed, anchors[0].token_at(i0), anchors[1].token_at(i1),
                       anchors[2].token_at(i2));
   };

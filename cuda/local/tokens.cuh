@@ -75,6 +75,11 @@ JAX_ATTN_DEVICE uint32_t dropout_code(const Pass& pass, const Item& item, const 
   if (set.kind != SetKind::kAdditional) {
     unrolled<kAxes>(
         [&](int a) { at[a] = item.rows[a].anchor.token_at(position_of(item, set, token, a)); });
+    const int32_t* homes =
+        set.are_queries ? pass.problem.data.query_homes : pass.problem.data.key_homes;
+    if (homes && token.index != kNoToken) {
+      at[kLastAxis] = homes[int64_t{item.head.example} * set.count + token.index];
+    }
   }
   const uint32_t seed = pass.problem.data.dropout_seeds[2 * int64_t{query_head} + !set.are_queries];
   return token_code(seed, at[0], at[1], at[2]);

@@ -1,5 +1,6 @@
 """Checks of single arguments. Each error names the argument, the rule and the value."""
 
+import contextlib
 import math
 import numbers
 import operator
@@ -192,3 +193,16 @@ def positions(name: str, value: object) -> Array:
     limits = jnp.iinfo(array.dtype)
     clipped = array.clip(max(limits.min, -UNBOUNDED), min(limits.max, UNBOUNDED))
     return jnp.asarray(clipped, jnp.int32)
+
+
+def key(name: str, rng: Any) -> Array:
+    if not isinstance(rng, Array | np.ndarray):
+        raise TypeError(f"{name} must be a key from jax.random.key, got {rng!r:.60}.")
+    if rng.dtype == np.uint32 and rng.ndim == 1:
+        with contextlib.suppress(TypeError):  # of another length: refused below
+            rng = jax.random.wrap_key_data(jnp.asarray(rng))
+    if not jnp.issubdtype(rng.dtype, jax.dtypes.prng_key) or rng.ndim != 0:
+        raise TypeError(
+            f"{name} must be one key from jax.random.key, got {rng.dtype}{list(rng.shape)}."
+        )
+    return rng

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 NO_HEADS = 0  # in place of an axis of heads, which is counted from the end
 
@@ -23,10 +23,19 @@ def varying_axes(tree: Any) -> frozenset[Any]:
     )
 
 
+def summable(x: Array) -> Array:
+    """Widens 16-bit floats, for a collective that sums them or their gradients.
+
+    Many devices' terms would round badly, and XLA for a CPU aborts at such a sum in a `shard_map`
+    that leaves it some axes.
+    """
+    return x.astype(jnp.float32) if x.dtype in (jnp.bfloat16, jnp.float16) else x
+
+
 def vary_over(tree: Tree, axes: frozenset[Any]) -> Tree:
     def cast(x: Array) -> Array:
         missing = tuple(sorted(axes - varying_axes(x), key=str))
-        return jax.lax.pcast(x, missing, to="varying") if missing else x
+        return jax.lax.pcast(summable(x), missing, to="varying").astype(x.dtype) if missing else x
 
     return jax.tree.map(cast, tree) if axes else tree
 
@@ -66,6 +75,42 @@ def repeat_heads(x: Array, head_axis: int, parts: int) -> Array:
 def _names(x: Array) -> list[Names]:
     entries = jax.typeof(x).sharding.spec
     return [() if e is None else e if isinstance(e, tuple) else (e,) for e in entries]
+
+
+def split_over(x: Array, axis: int) -> Names:
+    """Returns the Explicit mesh axes that split one axis of `x`."""
+    return _names(x)[axis]
+
+
+def mesh_of(tree: Any) -> AbstractMesh:
+    """Returns the mesh that is set, or else that of `tree`'s arrays. It may be empty."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
+    current = jax.sharding.get_abstract_mesh()
+    return next((mesh for mesh in (current, *meshes) if not mesh.empty), current)
+
+
+def device_count(names: Names, tree: Any) -> int:
+    """Returns the number of devices along these axes of `tree`'s mesh."""
+    return math.prod(mesh_of(tree).shape[name] for name in names)
+
+
+def gathered(x: Array, axis: int) -> Array:
+    """Returns `x` with no Explicit mesh axis splitting its `axis`."""
+    if not (names := _names(x))[axis]:
+        return x
+    names[axis] = ()
+    with use_explicit_mesh(x):
+        return jax.reshard(x, jax.typeof(x).sharding.update(spec=_spec(names)))
+
+
+def split_like(x: Array, like: Array, axes: int) -> Array:
+    """Splits the first `axes` axes of `x` as those of `like`, so that no device holds all of it."""
+    own, names = jax.typeof(like).sharding, _names(like)[:axes]
+    if not any(names):
+        return x
+    kept = (() if size == 1 else entry for entry, size in zip(names, x.shape, strict=False))
+    with use_explicit_mesh(like):
+        return jax.reshard(x, own.update(spec=_spec(kept)))
 
 
 def _spec(names: Iterable[Names]) -> PartitionSpec:

@@ -12,7 +12,7 @@ from jax import Array
 
 from jax_attn._core import checks
 from jax_attn._core.checks import Shape
-from jax_attn._core.sharding import dot_like_input, repeat_heads
+from jax_attn._core.sharding import dot_like_input, repeat_heads, split_like
 from jax_attn._dispatch import selection
 from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._kernels.local.scoring import Scoring
@@ -196,6 +196,7 @@ class AttentionMixin(Layer):
         # A context with its own projections has no queries, and the transform takes some.
         query = repeat_heads(key, -2, self.num_heads) if prefix == "context_" else project("query")
         if self.qk_transform is not None:
+            positions = split_like(positions, x, x.ndim - 1)
             query, key = apply_transform(self.qk_transform, query, key, positions, real)
         return query, key, value
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -9,8 +10,11 @@ from jax import Array
 from jax_attn._core.sharding import dot_like_input
 from jax_attn._kernels.local.scoring import Scoring
 from jax_attn._layers.watching import run_watched
-from jax_attn._ops.attention import Extras, check_attention
+from jax_attn._ops import slicing
+from jax_attn._ops.across_devices import attend_to_all
+from jax_attn._ops.attention import Attention, Extras, SequenceOperands, check_attention
 from jax_attn._ops.dot_product import run_from_start
+from jax_attn._ops.margins import Shards
 from jax_attn._ops.patterns import WindowPattern
 from jax_attn._ops.sequences import SequenceOptions
 from jax_attn._ops.windowed import Windowed
@@ -58,4 +62,23 @@ class CrossAttention(nnx.Module):
         mask = None if memory.is_real is None else jnp.expand_dims(memory.is_real, (-3, -2))
         sequence = SequenceOptions(mask=mask).checked(attention)
         call = Windowed(attention, sequence, WindowPattern.of(attention.heads, None))
-        return self.out(run_watched(self, call, run_from_start, attention.queries))
+        return self.out(run_watched(self, call, _attend, attention.queries))
+
+
+@jax.jit
+def _attend(call: Windowed) -> Any:
+    """Keys that an Explicit axis splits stay where they are, and the queries go to them."""
+    attention, mask, batch_rank = call.attention, call.sequence.mask, len(call.attention.batch)
+    if not (split := slicing.token_axes(None, batch_rank, attention.key)):
+        return run_from_start(call)
+
+    def run(by_token: Any, shared: Attention, shards: Shards) -> tuple[None, Array]:
+        key, value, is_real = by_token
+        own, (queries,) = shared.replace(key=key, value=value), attention.queries
+        hiding = SequenceOperands(mask=None if mask is None else jnp.expand_dims(is_real, (-3, -2)))
+        homes = jnp.expand_dims(jnp.arange(queries, dtype=jnp.int32), range(batch_rank))
+        return None, attend_to_all("dot_product_attention", own, hiding, shards, homes)[0]
+
+    by_token = attention.key, attention.value, None if mask is None else mask[..., 0, 0, :]
+    shared = attention.parted()[1].replace(query=attention.query)
+    return slicing.in_slices(run, split, by_token, shared, (attention.query,) * 2, batch_rank)[1]

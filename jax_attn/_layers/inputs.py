@@ -7,6 +7,7 @@ from flax import nnx
 from jax import Array
 
 from jax_attn._core import checks
+from jax_attn._core.sharding import split_like
 from jax_attn._layers.masked import data_of
 
 
@@ -38,6 +39,11 @@ def check_sequence(x: Any, in_features: int) -> Array:
 def without_padding(x: Array, real: Array | None) -> Array:
     """Zeroes the padding of `x`, where a NaN would otherwise reach a projection's gradient."""
     return x if real is None else jnp.where(real[..., None], x, 0)
+
+
+def real_or_all(x: Array, real: Array | None) -> Array:
+    """Returns a flag for each token of `x`, split between devices as those are."""
+    return split_like(jnp.ones(x.shape[:-1], bool) if real is None else real, x, x.ndim - 1)
 
 
 def check_rngs(rngs: object) -> nnx.Rngs:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, Real
 from jax_attn._core import checks
 from jax_attn._core.checks import Shape
 from jax_attn._core.keywords import names_our_keywords
+from jax_attn._core.sharding import split_like
 from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._layers.attention import AttentionMixin, Context, NnxAttention
 from jax_attn._layers.global_tokens import WithGlobalTokens, on_every_device, run_with_global_tokens
@@ -176,7 +177,7 @@ class NeighborhoodMixin(AttentionMixin):
                 "axis_name cannot be used with decode=True. Split the batch or the heads between "
                 "devices instead."
             )
-        shards = check_shards(axis_name, grid[0])
+        shards = check_shards(axis_name, x, len(batch))
         indices = grid_positions(grid, shards)
         rules, tokens, inside = Preconditions(len(batch)), x.shape[:-1], None
         by_token = {"token_mask": token_mask, "positions": positions}
@@ -186,7 +187,7 @@ class NeighborhoodMixin(AttentionMixin):
         else:
             sizes = check_sizes(sizes, batch, whole_grid(grid, shards), self._pattern().wrap, rules)
         if sizes is not None:
-            over_batch = jnp.expand_dims(indices, range(len(batch)))
+            over_batch = split_like(jnp.expand_dims(indices, range(len(batch))), x, len(tokens))
             inside = (over_batch < jnp.expand_dims(sizes, range(-1 - axes, -1))).all(-1)
             real = inside if real is None else real & inside
         require_entries(rules, "x", given, inside, real, tokens, **by_token)

@@ -13,7 +13,7 @@ from jax_attn._core.checks import UNBOUNDED, Shape
 from jax_attn._core.counting import places_from_first
 from jax_attn._core.dtypes import sum_dtype
 from jax_attn._dispatch.preconditions import Preconditions
-from jax_attn._layers.inputs import without_padding
+from jax_attn._layers.inputs import real_or_all, without_padding
 from jax_attn._layers.masked import data_of
 from jax_attn._ops.margins import Shards
 from jax_attn._ops.rotary import rotary
@@ -39,10 +39,10 @@ def grid_positions(tokens: Shape, shards: Shards) -> Int32[Array, "*tokens axes"
 
 
 def sequence_positions(
-    tokens: Shape, real: Array | None, segment_ids: Array | None, shards: Shards
+    x: Array, real: Array | None, segment_ids: Array | None, shards: Shards
 ) -> Int32[Array, "*batch length 1"]:
     """Returns positions from the first real token of each example or segment, as in decoding."""
-    real, axis = jnp.ones(tokens, bool) if real is None else real, len(tokens) - 1
+    tokens, axis, real = x.shape[:-1], x.ndim - 2, real_or_all(x, real)
     if shards.size == 1:
         return places_from_first(real, segment_ids)[..., None]
     if segment_ids is None:
@@ -52,11 +52,7 @@ def sequence_positions(
         )
         return jnp.maximum(own - first, 0)[..., None]
     # A segment may start on any device.
-    whole = jax.lax.all_gather((real, segment_ids), shards.axis_name, axis=axis, tiled=True)
-    places = places_from_first(*whole)
-    return jax.lax.dynamic_slice_in_dim(places, shards.origin(tokens[-1]), tokens[-1], axis)[
-        ..., None
-    ]
+    return shards.own(places_from_first(*shards.gather((real, segment_ids), axis)), axis)[..., None]
 
 
 def choose_positions(

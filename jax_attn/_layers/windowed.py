@@ -26,7 +26,14 @@ from jax_attn._ops.cache import Cache, Reach
 from jax_attn._ops.margins import check_shards
 from jax_attn._ops.patterns import Window, WindowPattern
 from jax_attn._ops.rotary import is_rotary
-from jax_attn._ops.sequences import BlockSize, KeyRange, SequenceOptions, check_segment_ids
+from jax_attn._ops.sequences import (
+    BlockSize,
+    KeyRange,
+    SequenceOptions,
+    check_most_global,
+    check_segment_ids,
+    require_few_global,
+)
 from jax_attn._ops.windowed import check_windowed, run_windowed
 
 
@@ -40,6 +47,7 @@ class WindowedMixin(AttentionMixin):
     max_distance: int | None = None
     global_projections: bool = False
     global_prefix: int = 0
+    max_global_tokens: int | None = None
     max_rewind: int = 0
 
     def _pattern(self) -> WindowPattern:
@@ -66,6 +74,7 @@ class WindowedMixin(AttentionMixin):
     def _bias_shape(self) -> tuple[int, ...] | None:
         shape = self._pattern().bias_shape(self.use_relative_bias)
         self._reach()  # checks the cache's options too
+        check_most_global(self.max_global_tokens)
         return shape
 
     def _projection_shapes(self, in_features: int) -> dict[str, tuple[int, int]]:
@@ -92,6 +101,7 @@ class WindowedMixin(AttentionMixin):
         block_size: BlockSize | None = None,
         bias: Float[ArrayLike, "*#batch #heads #length #length"] | None = None,
         global_mask: Bool[ArrayLike, "*batch length"] | None = None,
+        max_global_tokens: int | None = None,
         positions: Real[ArrayLike, "..."] | None = None,
         context: Float[ArrayLike, "*batch m features"] | MaskedBatch | None = None,
         context_mask: Bool[ArrayLike, "*batch m"] | None = None,
@@ -120,18 +130,20 @@ class WindowedMixin(AttentionMixin):
         real = check_token_mask(flags_of(token_mask), tokens)
         real = real_tokens(rules, "x", given, real, tokens, **by_token)
         options = SequenceOptions(data_of(segment_ids), key_range, mask, bias, data_of(global_mask))
-        options = options._replace(block_mask=block_mask, block_size=block_size)
+        most = self.max_global_tokens if max_global_tokens is None else max_global_tokens
+        options = options._replace(
+            block_mask=block_mask, block_size=block_size, max_global_tokens=check_most_global(most)
+        )
         x = without_padding(x, real)
         if cache is None:
-            shards = check_shards(axis_name, tokens[-1])
+            shards = check_shards(axis_name, x, x.ndim - 2)
             indices = grid_positions(tokens[-1:], shards)
             has_start = real is not None or segment_ids is not None
             if has_start and positions is None and self._reads_starts(context is not None):
                 segments = check_segment_ids(options.segment_ids, tokens)
-                indices = sequence_positions(tokens, real, segments, shards)
+                indices = sequence_positions(x, real, segments, shards)
             if self.global_prefix:
-                is_global = with_prefix(self.global_prefix, tokens, real, options, axis_name)
-                options = options._replace(global_mask=is_global)
+                options = with_prefix(self.global_prefix, x, real, options, shards, axis_name)
         else:
             _refuse_when_decoding(options, axis_name)
             if self.global_prefix and self.global_projections:
@@ -139,6 +151,8 @@ class WindowedMixin(AttentionMixin):
                     "global_prefix cannot be decoded with global_projections, since the cache "
                     "holds one key and one value for each token."
                 )
+            if options.max_global_tokens is not None:
+                require_few_global(rules, self.global_prefix, options.max_global_tokens)
             head = self._projection_shapes(in_features)["key"]
             caching.check_fit(cache, tokens[:-1], head, head)
             indices = cache.positions(tokens[-1], real)[..., None]
@@ -175,7 +189,7 @@ def _refuse_when_decoding(options: SequenceOptions, axis_name: Hashable) -> None
         "bias": "Use use_relative_bias, with max_distance.",
     }
     for name, value in (options._asdict() | {"axis_name": axis_name}).items():
-        if value is not None and name != "key_range":
+        if value is not None and name in remedies:
             raise ValueError(
                 f"{name} cannot be used with decode=True, since the cache holds one window of one "
                 f"sequence. {remedies[name]}"
@@ -198,6 +212,8 @@ class WindowedAttention(WindowedMixin, NnxAttention):
             `global_query`, `global_key` and `global_value`.
         global_prefix: How many real tokens at the start of each example are global, also when
             decoding. With `segment_ids`, each segment has such a prefix.
+        max_global_tokens: As in the operation. A call may override it. `global_prefix` alone needs
+            none.
         decode: Each call continues the sequences in the cache that `init_cache` makes.
         max_rewind: How many extra tokens the cache holds, so that `rewind` can go back that far.
         head_dim: A head's width. By default, the heads divide `qkv_features` or else `in_features`.
@@ -208,7 +224,7 @@ class WindowedAttention(WindowedMixin, NnxAttention):
         use_sinks: Adds the parameter `sinks`, which starts at zero.
         qk_transform: A function or Module from `(query, key, positions)` to `(query, key)`, such as
             a rotary embedding or a norm.
-        axis_name: The `jax.shard_map` axis that splits the sequence. A call may override it.
+        axis_name: The mesh axis that splits the sequence. A call may override it.
         out_kernel_init: Initialises `out`. The default is `kernel_init`, with its axes reordered.
 
     Examples:

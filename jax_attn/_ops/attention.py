@@ -4,14 +4,12 @@ An operation, a layer or a cache puts its arguments into groups: a pattern, a `S
 and, on a sequence, `SequenceOptions`. Whatever lies between there and `attend` passes groups on.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -69,6 +67,12 @@ class Additional(NamedTuple):
     values: Array | None = None
     mask: Array | None = None
 
+    @property
+    def flags(self) -> Array:
+        """The mask, or one that shows every key."""
+        assert self.keys is not None
+        return jnp.ones(self.keys.shape[:-2], bool) if self.mask is None else self.mask
+
 
 class SequenceOperands(NamedTuple):
     """The arrays of `SequenceOptions`, checked. Ranges, mask and bias have their full rank."""
@@ -80,6 +84,13 @@ class SequenceOperands(NamedTuple):
     mask: Array | None = None
     mask_block: MaskBlock = PAIR
     bias: Array | None = None
+
+
+class Homes(NamedTuple):
+    """The positions of tokens that have been moved, from which dropout draws their bits."""
+
+    queries: Array | None = None
+    keys: Array | None = None
 
 
 class Past(NamedTuple):
@@ -124,6 +135,12 @@ class Attention:
     @property
     def heads(self) -> int:
         return self.query.shape[-2]
+
+    def parted(self) -> tuple[dict[str, Any], "Attention"]:
+        """Returns the arrays that have token axes, by name, and the call without them."""
+        by_token = {name: getattr(self, name) for name in ("query", "key", "value", "token_mask")}
+        absent: Any = dict.fromkeys(by_token)
+        return by_token, self.replace(**absent)
 
 
 def _check_qkv(qkv: Sequence[ArrayLike], token_axes: int) -> tuple[Array, Array, Array]:
@@ -183,15 +200,7 @@ def check_rng(rng: Any, rate: float) -> Array | None:
                 "dropout_rate=0.0 to turn dropout off."
             )
         return None
-    if not isinstance(rng, Array | np.ndarray):
-        raise TypeError(f"dropout_rng must be a key from jax.random.key, got {rng!r:.60}.")
-    if rng.dtype == np.uint32 and rng.ndim == 1:
-        with contextlib.suppress(TypeError):  # of another length: refused below
-            rng = jax.random.wrap_key_data(jnp.asarray(rng))
-    if not jnp.issubdtype(rng.dtype, jax.dtypes.prng_key) or rng.ndim != 0:
-        raise TypeError(
-            f"dropout_rng must be one key from jax.random.key, got {rng.dtype}{list(rng.shape)}."
-        )
+    rng = checks.key("dropout_rng", rng)
     return rng if rate > 0 else None
 
 
@@ -238,6 +247,8 @@ def attend(
     anchors: Sequence[Anchor],
     sequence: SequenceOperands = SequenceOperands(),  # noqa: B008
     past: Past = Past(),  # noqa: B008
+    *,
+    homes: Homes = Homes(),  # noqa: B008
 ) -> Results:
     """Puts a call on a grid of three axes, and runs the kernel.
 
@@ -248,6 +259,7 @@ def attend(
     def widened(x: Any) -> Any:
         return None if x is None else x.astype(sum_dtype(call.query.dtype))
 
+    homes = Homes() if call.dropout_seeds is None else homes
     global_query, global_key, global_value = sequence.global_qkv or (None, None, None)
     inputs = LocalInputs(
         query=grid.widen(call.query),
@@ -278,6 +290,8 @@ def attend(
         dilations=dilations,
         dense_mask=grid.widen_pairs(sequence.mask),
         key_ranges=grid.widen(sequence.key_range),
+        query_homes=grid.widen(homes.queries),
+        key_homes=grid.widen(homes.keys),
     )
     results = run_kernel(make_call(LOCAL, inputs, data, spec, operation, call.backend))
     out, lse = map(grid.narrow, results)

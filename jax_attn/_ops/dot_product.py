@@ -1,5 +1,6 @@
 """`jax.nn.dot_product_attention`, on the fused kernels."""
 
+import dataclasses
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
@@ -24,7 +25,9 @@ from jax_attn._ops.attention import (
 from jax_attn._ops.misuse import not_for_flax
 from jax_attn._ops.patterns import WindowPattern, check_reaches
 from jax_attn._ops.sequences import KeyRange, SequenceOptions, check_key_range
-from jax_attn._ops.windowed import Windowed
+from jax_attn._ops.windowed import Windowed, run_windowed, split_of
+
+_OPERATION = "dot_product_attention"
 
 
 class _Keywords(TypedDict, total=False):
@@ -183,6 +186,8 @@ def run_from_start(given: Windowed) -> Results:
     """
     call, sequence = given.attention, given.sequence
     (queries,), (keys,) = call.queries, call.keys
+    if split := split_of(call, sequence):
+        return run_windowed(dataclasses.replace(given, split=split), _OPERATION)
     if queries == keys or (isinstance(queries, int) and isinstance(keys, int)):
         extent = keys if queries == keys else max(queries, keys)
     else:
@@ -195,4 +200,4 @@ def run_from_start(given: Windowed) -> Results:
         one_more = [(0, 0)] * len(call.batch) + [(0, 1), (0, 0), (0, 0)]
         call = call.replace(key=jnp.pad(call.key, one_more), value=jnp.pad(call.value, one_more))
         sequence = SequenceOperands(key_range=check_key_range((0, 0), call))
-    return attend("dot_product_attention", call, given.pattern, [Anchor(0, 0, extent)], sequence)
+    return attend(_OPERATION, call, given.pattern, [Anchor(0, 0, extent)], sequence)

@@ -18,7 +18,7 @@ from jax_attn._ops.attention import Attention, Extras, check_attention, check_rn
 from jax_attn._ops.dot_product import run_from_start
 from jax_attn._ops.misuse import not_for_flax
 from jax_attn._ops.patterns import Window, WindowPattern, check_reaches
-from jax_attn._ops.sequences import SequenceOptions
+from jax_attn._ops.sequences import SequenceOptions, check_most_global
 from jax_attn._ops.windowed import (
     Windowed,
     by_position,
@@ -146,6 +146,7 @@ def _attend(
         and axis_name is None
     ):
         check_table(call, pattern)
+        check_most_global(options.max_global_tokens)
         return run_from_start(Windowed(call, options.checked(call), pattern))
     rules = Preconditions(len(call.batch))
     if call.queries != call.keys and not is_placed:

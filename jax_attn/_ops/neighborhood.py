@@ -13,12 +13,12 @@ from jaxtyping import Array, Bool, Float, Int
 from jax_attn._core import checks
 from jax_attn._core.checks import UNBOUNDED
 from jax_attn._core.keywords import names_our_keywords
-from jax_attn._core.sharding import stack
+from jax_attn._core.sharding import Names, device_count, stack
 from jax_attn._dispatch.calls import STATIC, BackendName
 from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._kernels.local.operands import Anchor
 from jax_attn._kernels.local.scoring import Scoring
-from jax_attn._ops import finer
+from jax_attn._ops import finer, slicing
 from jax_attn._ops.attention import Attention, Extras, Results, attend, check_attention
 from jax_attn._ops.margins import Shards, check_shards
 from jax_attn._ops.misuse import not_for_flax
@@ -122,8 +122,9 @@ def neighborhood_attention(
         dropout_rate: The share of probabilities to drop.
         dropout_rng: The key for dropout. Every back end drops the same entries.
         return_lse: Also return each query's log-sum-exp, `[*batch, *tokens, heads]`.
-        axis_name: The `jax.shard_map` axis over which the first token axis is split. Each device
-            passes its slice, and fetches the keys that its windows need from the others.
+        axis_name: The mesh axis over which the first token axis is split, unless that is an
+            Explicit one. Each device fetches only the keys that its windows need from the others.
+            Within a `jax.shard_map` over the axis, each device passes its slice.
         backend: None chooses a back end for the device. A named back end runs or raises.
 
     Returns:
@@ -154,6 +155,8 @@ class Neighborhood:
     sizes: Array | None
     pattern: NeighborhoodPattern = dataclasses.field(metadata=STATIC)
     shards: Shards = dataclasses.field(metadata=STATIC)
+    # The mesh axes over which the arrays, which are whole, are to be sliced.
+    split: Names = dataclasses.field(default=(), metadata=STATIC)
 
 
 def whole_grid(tokens: checks.Shape, shards: Shards) -> checks.Shape:
@@ -209,31 +212,48 @@ def check_neighborhood(
     finer.ratios(call.queries, call.keys, " Pass keys from elsewhere as additional_keys.")
     if (table := call.by_head.relative_bias) is not None:
         pattern.check_bias(table, call.heads)
-    shards = check_shards(axis_name, call.keys[0])
+    shards = check_shards(axis_name, call.key, len(call.batch))
     grid = whole_grid(call.keys, shards)
     check_periods(pattern, grid)
     extents = check_sizes(sizes, call.batch, grid, pattern.wrap, rules)
-    return Neighborhood(call, extents, pattern, shards)
+    split = slicing.token_axes(axis_name, len(call.batch), call.query, call.key)
+    if split and pattern.wrap[0] and grid[0] % device_count(split, call):
+        split = ()  # padding would lie between the two ends, so XLA gathers
+    return Neighborhood(call, extents, pattern, shards, split)
 
 
 @jax.jit
 def run_neighborhood(call: Neighborhood) -> Results:
+    if call.split:
+        return _in_slices(call)
     results = run_on_grid(dataclasses.replace(call, attention=finer.as_heads(call.attention)))
     return finer.as_tokens(results, call.attention)
+
+
+def _in_slices(call: Neighborhood) -> Results:
+    def run(by_token: Any, shared: Any, shards: Shards) -> tuple[Results, None]:
+        own = Neighborhood(shared[0].replace(**by_token), shared[1], call.pattern, shards)
+        return run_neighborhood(own), None
+
+    attention = call.attention
+    by_token, shared = attention.parted()
+    like, batch_rank = (attention.query,) * 2, len(attention.batch)
+    return slicing.in_slices(run, call.split, by_token, (shared, call.sizes), like, batch_rank)[0]
 
 
 def place_axis(
     pattern: NeighborhoodPattern, axis: int, length: int, sizes: Array | None, shards: Shards
 ) -> tuple[Anchor, Margin]:
     """Returns where `length` queries lie along an axis, and the margin that their keys need."""
-    origin, whole = shards.origin(length), shards.size * length
+    origin, whole = shards.origin(length), shards.whole(length)
     if pattern.wrap[axis] and length > 0:
         margin = pattern.margin(axis, length, has_sizes=False)
         middle = whole + origin
         return Anchor(middle, middle - margin.before, _COPIES * whole, whole), margin
     margin = Margin()
     if shards.size > 1:
-        margin = shards.limit(pattern.margin(axis, length, sizes is not None), length)
+        has_sizes = sizes is not None or shards.padding > 0
+        margin = shards.limit(pattern.margin(axis, length, has_sizes), length)
     extent = whole if sizes is None else sizes[..., axis]
     return Anchor(origin, origin - margin.before, extent), margin
 

@@ -31,6 +31,7 @@ class SequenceOptions(NamedTuple):
     query_offset: ArrayLike | None = None
     block_mask: ArrayLike | None = None
     block_size: BlockSize | None = None
+    max_global_tokens: int | None = None
 
     @property
     def given_by_pair(self) -> list[str]:
@@ -116,3 +117,12 @@ def check_query_offset(query_offset: Any, call: Attention, rules: Preconditions)
     wide = xp.broadcast_to(wide, call.batch)
     rules.require((wide >= 0) & (wide <= latest), rule, xp.broadcast_to(latest, call.batch), wide)
     return checks.positions("query_offset", offset)
+
+
+def check_most_global(most: Any) -> int | None:
+    return None if most is None else min(checks.positive("max_global_tokens", most), UNBOUNDED)
+
+
+def require_few_global(rules: Preconditions, count: Any, most: int) -> None:
+    rule = f"an example has {{}} global tokens, and max_global_tokens is {most}."
+    rules.require(count <= most, rule, count)

@@ -38,6 +38,7 @@ class WindowedKeywords(CacheKeywords, total=False):
     block_size: BlockSize | None
     bias: ArrayLike | None
     global_mask: ArrayLike | None
+    max_global_tokens: int | None
     global_qkv: tuple[ArrayLike, ArrayLike, ArrayLike] | None
     query_offset: ArrayLike | None
     axis_name: Hashable

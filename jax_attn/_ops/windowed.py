@@ -1,19 +1,23 @@
 """Windowed attention, as in Longformer."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
-from typing import Literal, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jax_attn._core import checks
 from jax_attn._core.keywords import names_our_keywords
+from jax_attn._core.sharding import Names
 from jax_attn._dispatch.calls import STATIC, BackendName
 from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._kernels.local.operands import Anchor
 from jax_attn._kernels.local.scoring import Scoring
+from jax_attn._ops import slicing
 from jax_attn._ops.attention import (
     Attention,
     Extras,
@@ -22,10 +26,18 @@ from jax_attn._ops.attention import (
     attend,
     check_attention,
 )
+from jax_attn._ops.global_exchange import attend_with_global_tokens
 from jax_attn._ops.margins import Shards, check_shards
 from jax_attn._ops.misuse import not_for_flax
-from jax_attn._ops.patterns import Margin, Window, WindowPattern
-from jax_attn._ops.sequences import BlockSize, KeyRange, SequenceOptions, check_query_offset
+from jax_attn._ops.patterns import Window, WindowPattern
+from jax_attn._ops.sequences import (
+    BlockSize,
+    KeyRange,
+    SequenceOptions,
+    check_most_global,
+    check_query_offset,
+    require_few_global,
+)
 from jax_attn._ops.signatures import WindowedKeywords
 
 OPERATION = "windowed_attention"
@@ -68,6 +80,7 @@ def windowed_attention(
     block_size: BlockSize | None = None,
     global_mask: Bool[ArrayLike, "*batch keys"] | None = None,
     global_qkv: tuple[ArrayLike, ArrayLike, ArrayLike] | None = None,
+    max_global_tokens: int | None = None,
     query_offset: Int[ArrayLike, "*#batch"] | None = None,
     token_mask: Bool[ArrayLike, "*batch keys"] | None = None,
     relative_bias: Float[ArrayLike, "heads span"] | None = None,
@@ -118,6 +131,8 @@ def windowed_attention(
             at the first query and the first key, and the last ones may be short.
         global_mask: True for tokens that every query sees, and that see every token.
         global_qkv: The query, key and value that global queries use instead of the first three.
+        max_global_tokens: The most global tokens that an example may have. Where the sequence is
+            split between devices, they then exchange only those tokens, and otherwise every key.
         query_offset: The first query's position among the keys. A query takes the masks and ids
             of its position. With a window or `is_causal`, the queries are by default the last.
         token_mask: True for real tokens. No query sees the other tokens, whatever they hold, and
@@ -136,8 +151,9 @@ def windowed_attention(
         dropout_rate: The share of probabilities to drop.
         dropout_rng: The key for dropout. Every back end drops the same entries.
         return_lse: Also return each query's log-sum-exp, `[*batch, queries, heads]`.
-        axis_name: The `jax.shard_map` axis over which the sequence is split. Each device
-            passes its slice, and fetches the keys that its windows need from the others.
+        axis_name: The mesh axis over which the sequence is split, unless that is an Explicit one.
+            Each device fetches only the keys that its windows need from the others. Within a
+            `jax.shard_map` over the axis, each device passes its slice.
         backend: None chooses a back end for the device. A named back end runs or raises.
 
     Returns:
@@ -162,6 +178,7 @@ def windowed_attention(
         query_offset,
         block_mask,
         block_size,
+        max_global_tokens,
     )
     attention = check_attention((query, key, value), 1, extras, scoring, backend, return_lse)
     pattern = WindowPattern.of(attention.heads, window, dilation, is_causal, max_distance)
@@ -181,6 +198,9 @@ class Windowed:
     pattern: WindowPattern = dataclasses.field(metadata=STATIC)
     query_offset: Array | None = None
     shards: Shards = dataclasses.field(default=Shards(), metadata=STATIC)
+    # The mesh axes over which the arrays, which are whole, are to be sliced.
+    split: Names = dataclasses.field(default=(), metadata=STATIC)
+    max_global_tokens: int | None = dataclasses.field(default=None, metadata=STATIC)
 
 
 def check_table(call: Attention, pattern: WindowPattern) -> None:
@@ -212,7 +232,22 @@ def check_windowed(
         _refuse_unplaced(call, pattern, options)
     if axis_name is not None:
         _refuse_unsplittable(call, options)
-    return Windowed(call, sequence, pattern, offset, check_shards(axis_name, call.keys[0]))
+    shards = check_shards(axis_name, call.key, len(call.batch))
+    most = check_most_global(options.max_global_tokens)
+    if most is not None and sequence.global_mask is not None:
+        is_real = True if call.token_mask is None else call.token_mask
+        count = (sequence.global_mask & is_real).sum(-1, jnp.int32)
+        count = count if shards.axis_name is None else jax.lax.psum(count, shards.axis_name)
+        require_few_global(rules, count, most)
+    split = split_of(call, sequence, axis_name) if offset is None else ()
+    return Windowed(call, sequence, pattern, offset, shards, split, most)
+
+
+def split_of(call: Attention, sequence: SequenceOperands, axis_name: Hashable = None) -> Names:
+    """Returns the mesh axes over which to slice a call that has no offset. XLA gathers the rest."""
+    if sequence.mask is not None or sequence.bias is not None or call.queries != call.keys:
+        return ()
+    return slicing.token_axes(axis_name, len(call.batch), call.query, call.key)
 
 
 def by_position(call: Attention, pattern: WindowPattern, options: SequenceOptions) -> list[str]:
@@ -245,11 +280,6 @@ def _refuse_unplaced(call: Attention, pattern: WindowPattern, options: SequenceO
 
 
 def _refuse_unsplittable(call: Attention, options: SequenceOptions) -> None:
-    if options.global_mask is not None:
-        raise ValueError(
-            "global_mask cannot be used with axis_name, since a global token needs every device's "
-            "keys. Pass tokens that every query should see as additional_keys."
-        )
     if names := options.given_by_pair:
         raise ValueError(
             f"{names[0]} cannot be used with axis_name, since its columns would span the "
@@ -262,14 +292,47 @@ def _refuse_unsplittable(call: Attention, options: SequenceOptions) -> None:
         )
 
 
-@jax.jit
-def run_windowed(call: Windowed) -> Results:
-    attention, pattern, shards = call.attention, call.pattern, call.shards
-    (queries,), (keys,) = attention.queries, attention.keys
-    margin = Margin() if shards.size == 1 else shards.limit(pattern.margin(), keys)
-    origin = shards.origin(keys)
-    offset = keys - queries if call.query_offset is None else call.query_offset
-    anchor = Anchor(origin + offset, origin - margin.before, shards.size * keys)
-    ids = shards.attach(margin, call.sequence.segment_ids, len(attention.batch))
-    attention = shards.attach_to_keys(margin, attention, 0)
-    return attend(OPERATION, attention, pattern, [anchor], call.sequence._replace(segment_ids=ids))
+@functools.partial(jax.jit, static_argnames="operation")
+def run_windowed(call: Windowed, operation: str = OPERATION) -> Results:
+    attention, sequence, pattern, shards = call.attention, call.sequence, call.pattern, call.shards
+    (queries,), (keys,), axis = attention.queries, attention.keys, len(attention.batch)
+    if call.split:
+        return _in_slices(call, operation)
+    if shards.size == 1:
+        offset = keys - queries if call.query_offset is None else call.query_offset
+        return attend(operation, attention, pattern, [Anchor(offset, 0, keys)], sequence)
+
+    margin, most = shards.limit(pattern.margin(), keys), call.max_global_tokens
+    has_globals, origin = sequence.global_mask is not None, shards.origin(keys)
+    if has_globals and most is not None and keys > 0:
+        return attend_with_global_tokens(
+            operation, attention, pattern, sequence, most, shards, margin
+        )
+    # Margins that overlap would bring some keys twice.
+    gathers = has_globals or sum(margin) > (shards.size - 1) * keys
+
+    def fetch(x: Any) -> Any:
+        return shards.gather(x, axis) if gathers else shards.attach(margin, x, axis)
+
+    key, value, real = map(fetch, (attention.key, attention.value, attention.token_mask))
+    ids, is_global = map(fetch, (sequence.segment_ids, sequence.global_mask))
+    theirs = sequence.global_qkv and (sequence.global_qkv[0], *fetch(sequence.global_qkv[1:]))
+    attention = attention.replace(key=key, value=value, token_mask=real)
+    sequence = sequence._replace(segment_ids=ids, global_mask=is_global, global_qkv=theirs)
+    anchor = Anchor(origin, 0 if gathers else origin - margin.before, shards.whole(keys))
+    return attend(operation, attention, pattern, [anchor], sequence)
+
+
+def _in_slices(call: Windowed, operation: str) -> Results:
+    def run(by_token: Any, shared: Attention, shards: Shards) -> tuple[Results, None]:
+        own = shared.replace(**by_token[0]), by_token[1]
+        return run_windowed(
+            Windowed(*own, call.pattern, None, shards, (), call.max_global_tokens), operation
+        ), None
+
+    attention = call.attention
+    by_token, shared = attention.parted()
+    like, batch_rank = (attention.query,) * 2, len(attention.batch)
+    return slicing.in_slices(run, call.split, (by_token, call.sequence), shared, like, batch_rank)[
+        0
+    ]

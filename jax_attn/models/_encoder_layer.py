@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jax_attn._core.sharding import split_over
 from jax_attn._layers.windowed import WindowedAttention
 from jax_attn.models._parts import Mlp, Parts
 from jax_attn.models._tokens import Tokens
@@ -43,10 +44,14 @@ class EncoderLayer(nnx.Module):
         self.mlp = sizes.mlp(parts)
         self.mlp_norm = parts.norm(sizes.width)
 
-    def __call__(self, x: Array, tokens: Tokens) -> Array:
+    def __call__(self, x: Array, tokens: Tokens, max_global_tokens: int | None = None) -> Array:
         is_real = tokens.is_real
-        packing: Any = {} if tokens.segment_ids is None else {"segment_ids": tokens.segment_ids}
-        attended = self.attention(x, token_mask=is_real, global_mask=tokens.is_global, **packing)
+        options: Any = {} if tokens.segment_ids is None else {"segment_ids": tokens.segment_ids}
+        # The model has checked the bound, which a layer needs only where its tokens are split.
+        is_split = split_over(x, -2) or getattr(self.attention, "axis_name", None) is not None
+        if is_split and max_global_tokens is not None:
+            options["max_global_tokens"] = max_global_tokens
+        attended = self.attention(x, token_mask=is_real, global_mask=tokens.is_global, **options)
         if is_real is not None:  # transformers zeroes padding ahead of the output's projection
             bias: Any = self.attention.out.bias
             bias = jax.lax.broadcast_to_rank(bias[...].astype(attended.dtype), attended.ndim)

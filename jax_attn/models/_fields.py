@@ -30,6 +30,10 @@ def optional_rate(name: str, value: object) -> float | None:
     return None if value is None else check_rate(name, value)
 
 
+def optional_count(name: str, value: object) -> int | None:
+    return None if value is None else checks.positive(name, value)
+
+
 def counts(name: str, values: Any) -> tuple[int, ...]:
     if not checks.is_sequence(values) or len(values) == 0:
         raise TypeError(f"{name} must have an integer for each stage, got {values!r}.")

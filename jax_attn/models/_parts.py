@@ -132,8 +132,8 @@ class Parts:
         epsilon = self.epsilon if epsilon is None else epsilon
         return LayerNorm(features, epsilon=epsilon, use_fast_variance=False, **self._options)
 
-    def dropout(self, rate: float, shared_axes: tuple[int, ...] = ()) -> nnx.Dropout:
-        return nnx.Dropout(rate, broadcast_dims=shared_axes, rngs=self.rngs if rate else None)
+    def dropout(self, rate: float) -> nnx.Dropout:
+        return nnx.Dropout(rate, rngs=self.rngs if rate else None)
 
 
 class Mlp(nnx.Module):

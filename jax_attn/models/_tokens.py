@@ -12,6 +12,7 @@ from jax_attn._core import checks
 from jax_attn._core.checks import Shape
 from jax_attn._core.counting import count_so_far
 from jax_attn._dispatch.preconditions import Preconditions
+from jax_attn._ops.sequences import require_few_global
 
 _AXES = "input_ids.shape"
 
@@ -26,6 +27,11 @@ class Tokens(NamedTuple):
         """True for the first real token of each example, or of each segment."""
         is_real = jnp.ones_like(self.ids, bool) if self.is_real is None else self.is_real
         return is_real & (count_so_far(is_real, self.segment_ids) == 1)
+
+    def require_few_global(self, rules: Preconditions, most: int | None) -> None:
+        if most is not None and self.is_global is not None:
+            is_global = self.is_global if self.is_real is None else self.is_global & self.is_real
+            require_few_global(rules, is_global.sum(-1, jnp.int32), most)
 
 
 def check_ids(name: str, value: Any, shape: Shape | None = None) -> Any:
@@ -44,11 +50,12 @@ def indices(
     rules: Preconditions, name: str, ids: Any, count: int, is_real: Any, padding: int
 ) -> Array:
     """Checks that `ids` index a table of `count` rows, and gives padding the id `padding`."""
-    ids = checks.widened(ids)
-    xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in (ids, is_real)) else np
-    is_valid = (ids >= 0) & (ids < count)
+    wide = checks.widened(ids)
+    is_valid = (wide >= 0) & (wide < count)
     holds = is_valid if is_real is None else is_valid | ~is_real
-    rules.require(holds, f"{name} must be 0 to {count - 1}, got {{}}.", ids)
+    rules.require(holds, f"{name} must be 0 to {count - 1}, got {{}}.", wide)
+    # Ids that devices split must stay split.
+    xp: Any = jnp if any(isinstance(x, Array) for x in (ids, is_real)) else np
     is_used = is_valid if is_real is None else is_valid & is_real
     return jnp.asarray(xp.where(is_used, ids.astype(np.int32), padding), jnp.int32)
 

@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jax_attn._layers.adapters import adapters_of, merge_adapters
 from jax_attn._layers.neighborhood import NeighborhoodAttention
 from jax_attn._layers.self_referential import SelfReferentialAttention
 from jax_attn._layers.windowed import WindowedAttention
 from jax_attn.models._checkpoints import state_dicts, weights
+from jax_attn.models._nat.model import NAT
+from jax_attn.models._nat.weights import authors_slots
 from jax_attn.models._srwm.model import SRWM, SRWMBlock
 from jax_attn.models._srwm.weights import block_slots, layer_slots, model_slots
 
@@ -56,7 +59,7 @@ def _other_slots(layer: Any, done: set[str]) -> Iterator[weights.Slot]:
     for name, member in vars(layer).items():
         if isinstance(member, nnx.Param) and name not in done:
             yield from weights.same(name, member)
-        elif isinstance(member, nnx.LinearGeneral) and name not in done:
+        elif name.startswith(("global_", "context_")) and isinstance(member, nnx.Module):
             yield from weights.linear(name, member)
 
 
@@ -65,6 +68,7 @@ _SLOTS: dict[type, Callable[[Any], Iterator[weights.Slot]]] = {
     SelfReferentialAttention: layer_slots,
     SRWMBlock: block_slots,
     SRWM: model_slots,
+    NAT: authors_slots,
 }
 
 
@@ -91,9 +95,10 @@ def load_torch_weights(
 
     Args:
         module: A `WindowedAttention` or a `NeighborhoodAttention`; an `SRWMBlock` or a
-            `SelfReferentialAttention`, for modern-srwm's `SRWMlayer` with or without its norm; or
-            an `SRWM`. A neighborhood's relative bias is NATTEN's `rpb`. Other parameters, such as
-            `sinks`, go by their names here. Those of a `qk_transform` stay as they are.
+            `SelfReferentialAttention`, for modern-srwm's `SRWMlayer` with or without its norm; an
+            `SRWM`; or a `NAT`, for the files of its authors. A neighborhood's relative bias is
+            NATTEN's `rpb`. Other parameters, such as `sinks`, go by their names here. Those of a
+            `qk_transform` stay as they are.
         state_dict: Tensors or arrays by name, of any floating-point type. Torch is not needed.
             They may be as a training script saves them, with a wrapper's prefix such as `module.`.
         names: PyTorch's names for an attention's query, key, value and output projections, or for
@@ -107,6 +112,8 @@ def load_torch_weights(
             "module.state_dict(), or safetensors.numpy.load_file(path)."
         )
     tensors, unused = state_dicts.unwrap(state_dict)
+    if isinstance(module, nnx.Module) and adapters_of(module):
+        raise ValueError("module has adapters. Load its weights first, and add them afterwards.")
     weights.fill(_slots(module, names, tensors), tensors, "state_dict", type(module).__name__)
     if unused:
         warnings.warn(f"These weights are left unused: {', '.join(unused)}.", stacklevel=2)
@@ -117,8 +124,8 @@ def to_torch_weights(
 ) -> dict[str, np.ndarray]:
     """Returns `module`'s weights as the state dict that `load_torch_weights` takes, without Torch.
 
-    Each array is a copy that `torch.from_numpy` accepts, so bfloat16 comes as float32. A warning
-    names the parameters that are left out, such as those of a `qk_transform`.
+    Each array is a copy that `torch.from_numpy` accepts, so bfloat16 comes as float32. Adapters
+    are merged. A warning names the parameters that are left out, such as those of a `qk_transform`.
 
     Args:
         module: Any module that `load_torch_weights` takes.
@@ -126,6 +133,7 @@ def to_torch_weights(
             `NeighborhoodAttention`, and `("q_proj", "k_proj", "v_proj", "o_proj")` for a
             `WindowedAttention`.
     """
+    module = merge_adapters(module) if isinstance(module, nnx.Module) else module
     slots = _slots(module, names)
     if left := weights.without_slots(module, slots):
         warnings.warn(f"These parameters are left out: {weights.listed(left)}.", stacklevel=2)

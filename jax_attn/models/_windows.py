@@ -24,6 +24,13 @@ def patterns(config: Any, layers: int, heads: int) -> Patterns:
     return list(zip(windows, dilations, strict=True))
 
 
+def cut(saved: Any, layers: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds to `options` the windows of as many of `saved`'s first layers as they ask for."""
+    count = checks.positive(layers, options.get(layers, getattr(saved, layers)))
+    by_layer = {name: getattr(saved, name) for name in ("window", "dilation")}
+    return {n: x[:count] for n, x in by_layer.items() if checks.is_sequence(x)} | dict(options)
+
+
 def _half(name: str, width: Any) -> int:
     if checks.positive(name, width) % 2:
         raise ValueError(f"{name} must be even, got {width}.")

@@ -52,6 +52,7 @@ OPERANDS = {
     "dropout_seeds": ABSENT,
     "dilations": ones(2, 3, 3, dtype=np.int32),
     **dict.fromkeys(["segment_bounds", "dense_mask", "key_ranges", "query_bounds"], ABSENT),
+    **dict.fromkeys(["query_homes", "key_homes"], ABSENT),
 }
 CACHE = dict.fromkeys(["cached_key", "cached_value"], ones(2, 4, 3, 5))
 RESULTS = (X, X[..., :2], ABSENT)
@@ -89,7 +90,7 @@ def test_descriptors_are_typed():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"dilations": None}, "expected 24 operands and 3 results, got 23 and 3"),
+        ({"dilations": None}, "expected 26 operands and 3 results, got 25 and 3"),
         ({"query": ones(7, 3, 5)}, "at least 5 axes"),
         ({"query": X.astype(np.int32)}, "be float32, bfloat16 or float16, got int32"),
         ({"key": X[:1]}, r"key must be float32\[2, 1, 1, 7, 3, 5\], got float32\[1, 1,"),

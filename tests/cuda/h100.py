@@ -13,10 +13,12 @@ import re
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
 
+from tests.support.traffic import collectives
 from tools import toolkit
 
 PLUGIN = Path(sys.prefix, "h100-compiler")
@@ -65,7 +67,9 @@ class Program:
     steps: list  # all that the GPU runs, in order
     submissions: list  # by the host, where any is a CUDA graph, which is a "kCommandBuffer"
     scratch_bytes: int
+    argument_bytes: int
     all_bytes: int
+    traffic: list  # between devices
 
 
 @functools.cache
@@ -119,7 +123,9 @@ def compile_for_h100(function, *arguments, **options):
         is_placed = isinstance(x, jax.ShapeDtypeStruct) and x.sharding is not None
         return x if is_placed else jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=one)
 
-    lowered = jax.jit(function, **options).lower(*jax.tree.map(placed, arguments))
+    # The models ask, to spare a GPU what they do against XLA's CPU compiler.
+    with mock.patch("jax.default_backend", return_value="gpu"):
+        lowered = jax.jit(function, **options).lower(*jax.tree.map(placed, arguments))
     with tempfile.TemporaryDirectory() as folder:
         settings = {"xla_dump_to": folder, "xla_gpu_cuda_data_dir": str(toolkit.PYPI_TOOLKIT)}
         compiled = lowered.compile(settings)
@@ -129,4 +135,5 @@ def compile_for_h100(function, *arguments, **options):
     memory = compiled.memory_analysis()
     scratch = memory.temp_size_in_bytes
     all_bytes = scratch + memory.argument_size_in_bytes + memory.output_size_in_bytes
-    return Program(list(_steps(compiled.as_text())), submissions, scratch, all_bytes)
+    steps, traffic = list(_steps(compiled.as_text())), collectives(compiled)
+    return Program(steps, submissions, scratch, memory.argument_size_in_bytes, all_bytes, traffic)

@@ -13,6 +13,7 @@ from benchmarks.gpu import attention as attention_table
 from benchmarks.gpu import recurrence as recurrence_table
 from tests.cuda import h100
 from tests.cuda.h100 import compile_for_h100
+from tests.support import split_models
 
 NARROW = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
 
@@ -47,6 +48,13 @@ def sharded_attention():
     x = array(4, 4096, 8, 128, sharding=NamedSharding(mesh, PartitionSpec("data", None, "model")))
     attend = functools.partial(jax_attn.windowed_attention, window=256)
     return _training(attend, x, x, x, cotangent=x)
+
+
+def split_model(name, devices, length):
+    step, arguments = split_models.long_step(
+        name, h100.devices(devices), length, dtype=jnp.bfloat16
+    )
+    return compile_for_h100(step, *arguments)
 
 
 def recurrence(dtype):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.cuda import h100
 from tests.cuda import h100_programs as programs
+from tests.support import split_models
 
 LOCAL = ["jax_attn_cuda_local_forward", "jax_attn_cuda_local_backward"]
 RECURRENCE = [name.replace("local", "self_referential") for name in LOCAL]
@@ -40,6 +41,18 @@ def test_a_plain_training_step_runs_our_kernels_and_nothing_else(compiled, optio
 
 def test_so_does_one_that_is_sharded_over_batch_and_heads(compiled):
     assert names(compiled(programs.sharded_attention)) == LOCAL
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", split_models.LONG)
+def test_a_model_whose_tokens_are_split_over_four_gpus(compiled, name):
+    one, four, longer = (
+        compiled(programs.split_model, name, *sizes) for sizes in ((1, 8192), (4, 8192), (4, 16384))
+    )
+    assert set(LOCAL) <= set(names(four))
+    assert "collective-permute" in {each.kind for each in four.traffic}
+    assert sorted(four.traffic) == sorted(longer.traffic)
+    assert four.scratch_bytes < one.scratch_bytes / 3
 
 
 @pytest.mark.sampled

@@ -38,7 +38,7 @@ CASES = {
         [9, 6],
     ),
     "window longer than a slice": (cases.windowed(20, 12, is_causal=True, bias=True), [5, 5, 2]),
-    "no bound": (cases.windowed(12, (None, 1), dtype="bfloat16"), [3, 3, 3, 1]),
+    "no bound": (cases.windowed(12, (None, 0), dtype="bfloat16"), [3, 3, 3]),
     "ranges, sinks and a clipped table": (
         cases.windowed(
             20,
@@ -77,6 +77,36 @@ CASES = {
         cases.neighborhood((12, 5), (6, 3), dilation=(2, 1), wrap=True, **EVERYTHING),
         [3, 3, 3, 1],
     ),
+}
+
+
+def with_globals(length, window, places, **options):
+    """`places` has each example's global tokens. The bound is the most of them, unless given."""
+    flags = np.stack([np.isin(np.arange(length), each) for each in places])
+    most = options.pop("most", max(map(len, places)))
+    bound = {} if most is None else {"max_global_tokens": most}
+    return cases.windowed(length, window, global_mask=flags, **bound, **options)
+
+
+# They lie at the ends of slices, within margins and beyond them, and on one device or on all.
+SCATTERED = [[0, 9, 10, 11, 12, 23, 30, 47], [25, 26, 27]]
+GLOBAL = {
+    "everything": with_globals(
+        48, (3, 2), SCATTERED, dilation=(1, 2, 3, 1), segments=0.05, global_qkv=True, **EVERYTHING
+    ),
+    "causal, with ranges": with_globals(
+        48,
+        4,
+        SCATTERED,
+        is_causal=True,
+        key_range=np.random.default_rng(0).integers([[[-9]], [[20]]], [[[30]], [[60]]], (2, 2, 48)),
+        sinks=True,
+        dropout_rate=0.3,
+    ),
+    "in 16 bits": with_globals(48, 2, SCATTERED, dtype="bfloat16", global_qkv=True),
+    "margins longer than a slice": with_globals(20, (7, 11), [[0, 19], []], dropout_rate=0.2),
+    "all of them": with_globals(8, 0, [range(8), [7]], most=99, token_mask=0.8),
+    "no bound": with_globals(48, 3, SCATTERED, most=None, global_qkv=True, **EVERYTHING),
 }
 
 
@@ -150,6 +180,23 @@ def test_on_cuda(name):
         check(case, "cuda", MESH, specs, sliced(case, specs))
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", GLOBAL)
+def test_global_tokens(name, backend_name):
+    case = GLOBAL[name]
+    specs = argument_specs(case, tokens="tokens")
+    traffic = check(case, backend_name, MESH, specs, sliced(case, specs))
+    gathered = {c.dtype for c in traffic if c.kind == "all-gather"}
+    assert (gathered == {"s32"}) == ("max_global_tokens" in case.options)
+
+
+@pytest.mark.parametrize("name", ["everything", "causal, with ranges"])
+def test_global_tokens_on_cuda(name):
+    specs = argument_specs(case := GLOBAL[name], tokens="tokens")
+    with emulator.chip(), jax.default_matmul_precision("highest"):
+        check(case, "cuda", MESH, specs, sliced(case, specs))
+
+
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_beside_heads_that_jit_splits(kind):
     case, _ = CASES["windowed"]
@@ -213,7 +260,6 @@ X = np.zeros((8, 1, 4), np.float32)
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"global_mask": np.zeros(8, bool)}, "global_mask cannot be used with axis_name"),
         ({"mask": np.ones(8, bool)}, "mask cannot be used with axis_name"),
         ({"block_mask": np.ones(4, bool), "block_size": 2}, "block_mask cannot be used with"),
         ({"bias": np.ones(8)}, "bias cannot be used with axis_name"),

@@ -166,7 +166,7 @@ def test_led_in_both_directions(torch, tmp_path, seed):
     theirs = generation.led(seed, activation_function=["gelu", "relu", "silu"][seed])
     theirs.save_pretrained(tmp_path)
     ours, inputs = models.LED.from_pretrained(tmp_path), generation.documents(seed + 1)
-    for options in generation.WAYS.values():
+    for options in (generation.WAYS | generation.FURTHER_WAYS).values():
         want = generation.generated(theirs, inputs, options)
         np.testing.assert_array_equal(ours.generate(**inputs, **options), want, str(options))
     ours.save_pretrained(tmp_path / "back")
@@ -179,6 +179,31 @@ def test_led_in_both_directions(torch, tmp_path, seed):
     for model, peer in ((ours, theirs), (new, loaded(type(theirs), tmp_path / "new"))):
         want = peer(**{name: torch.tensor(x) for name, x in inputs.items()}).logits
         assert_agrees(run(model, **inputs), want.numpy())
+
+
+def test_the_recorded_samples_and_prompts_are_transformers_own(torch, transformers):
+    folder = checkpoints.FOLDER / "led"
+    recorded = np.load(folder / "continued.npz")
+    theirs = transformers.LEDForConditionalGeneration.from_pretrained(folder)
+    for name, want in generation.continued(theirs).items():
+        np.testing.assert_allclose(recorded[name], want, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("name", ["longformer", "led"])
+def test_a_resized_model_with_adapters_loads_merged(torch, transformers, name, tmp_path):
+    kind, theirs, layers = {
+        "longformer": (models.LongformerForMaskedLM, "LongformerForMaskedLM", "num_hidden_layers"),
+        "led": (models.LED, "LEDForConditionalGeneration", "encoder_layers"),
+    }[name]
+    with pytest.warns(UserWarning, match="newly initialised|unused"):
+        ours = kind.from_pretrained(checkpoints.FOLDER / name, vocab_size=99, **{layers: 1})
+    ours = randomize(jax_attn.with_adapters(ours, 2, rngs=nnx.Rngs(0)))
+    ours.save_pretrained(tmp_path)
+    ids = np.arange(83, 99)[None]
+    inputs = {"input_ids": ids} | ({"decoder_input_ids": ids[:, :5]} if name == "led" else {})
+    peer = loaded(getattr(transformers, theirs), tmp_path)
+    want = peer(**{name: torch.tensor(x) for name, x in inputs.items()}).logits
+    assert_agrees(run(ours, **inputs), want.numpy())
 
 
 def test_a_lengthened_bart_gives_barts_own_summary(transformers):

@@ -77,8 +77,7 @@ def test_an_older_checkpoint_keeps_its_generation_fields_in_the_config(tmp_path)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"do_sample": True}, "does not support do_sample=True"),
-        ({"num_return_sequences": 2}, "does not support num_return_sequences"),
+        ({"bad_words_ids": [[5]]}, "does not support bad_words_ids"),
         ({"num_beam": 2}, "does not support num_beam=2. It takes .* num_beams"),
         ({"max_new_tokens": 21}, "at most max_decoder_position_embeddings=20"),
         ({"max_new_tokens": 5, "max_length": 6}, "max_length or max_new_tokens, and not both"),

@@ -4,9 +4,17 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from safetensors.numpy import load_file
 
-from jax_attn import MaskedBatch, NeighborhoodAttention, batched
+from jax_attn import (
+    MaskedBatch,
+    NeighborhoodAttention,
+    batched,
+    load_torch_weights,
+    to_torch_weights,
+)
 from jax_attn.models import NAT, NATConfig
+from tests.models.test_saving import assert_same
 from tests.support import checkpoints
 from tests.support.checkpoints import assert_agrees
 from tests.support.layers import assert_close, normal, randomize
@@ -55,6 +63,52 @@ def test_the_published_sizes(size, millions):
     model = nnx.eval_shape(lambda: NAT(config, rngs=nnx.Rngs(0)))
     count = sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param)))
     assert round(count / 1e6) == millions
+
+
+def test_the_large_dinat():
+    config = NATConfig.published("dinat-large")
+    assert (config.num_heads, config.depths) == ((6, 12, 24, 48), (3, 4, 18, 5))
+    model = nnx.eval_shape(lambda: NAT(config, rngs=nnx.Rngs(0)))
+    assert sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param))) // 10**6 == 200
+
+
+def as_the_authors_name_them(tensors):
+    """Undoes the conversion to transformers' names."""
+    names = {
+        "dinat.embeddings.patch_embeddings.projection": "patch_embed.proj",
+        "dinat.embeddings": "patch_embed",
+        "dinat.encoder.": "",
+        "dinat.layernorm": "norm",
+        "classifier": "head",
+        ".layers.": ".blocks.",
+        "layernorm_before": "norm1",
+        "layernorm_after": "norm2",
+        "attention.self": "attn",
+        "attention.output.dense": "attn.proj",
+        "intermediate.dense": "mlp.fc1",
+        "output.dense": "mlp.fc2",
+    }
+    for old, new in names.items():
+        tensors = {name.replace(old, new): x for name, x in tensors.items()}
+    for name in [*tensors]:
+        if ".query." in name:
+            parts = [tensors.pop(name.replace("query", role)) for role in ("query", "key", "value")]
+            tensors[name.replace("query", "qkv")] = np.concatenate(parts)
+        if (block := name.removesuffix("layer_scale_parameters")) != name:
+            tensors[block + "gamma1"], tensors[block + "gamma2"] = tensors.pop(name)
+    return tensors
+
+
+@pytest.mark.parametrize("layer_scale", [0, 0.5])
+def test_the_authors_own_files(layer_scale, tmp_path):
+    config = dataclasses.replace(TINY, layer_scale_init_value=layer_scale)
+    source, model = randomize(NAT(config, rngs=nnx.Rngs(0))), NAT(config, rngs=nnx.Rngs(1))
+    source.save_pretrained(tmp_path)
+    tensors = as_the_authors_name_them(load_file(tmp_path / "model.safetensors"))
+    assert ("levels.1.blocks.0.gamma2" in tensors) == bool(layer_scale)
+    load_torch_weights(model, {"state_dict": {f"module.{n}": x for n, x in tensors.items()}})
+    assert_same(model, source)
+    np.testing.assert_equal(to_torch_weights(model), tensors)
 
 
 def test_images_of_different_sizes_in_one_batch():

@@ -44,6 +44,37 @@ WAYS = {
     },
 }
 
+_PROMPTS = np.array([[2, 3 + i, 9, 3 + i, 20 - i] for i in range(6)])
+FURTHER_WAYS = {
+    "a prompt": WAYS["greedy, with rules"] | {"decoder_input_ids": _PROMPTS},
+    "a prompt, with beams": WAYS["as for news"] | {"decoder_input_ids": _PROMPTS, "min_length": 9},
+    "a prompt, never early": WAYS["never early"] | {"decoder_input_ids": _PROMPTS[:, :3]},
+    "the start token alone": WAYS["as for news"] | {"decoder_input_ids": _PROMPTS[:, :1]},
+    "the best beams": WAYS["beams"] | {"num_return_sequences": 2},
+    "all beams of a prompt": WAYS["beams"]
+    | {"num_return_sequences": 3, "decoder_input_ids": _PROMPTS},
+}
+
+SAMPLING = {
+    "plain": {"do_sample": True},
+    "cold": {"do_sample": True, "temperature": 0.6, "top_k": None, "top_p": 0.8},
+    "every rule": {
+        "do_sample": True,
+        "temperature": 1.7,
+        "top_k": 9,
+        "top_p": 0.7,
+        "repetition_penalty": 1.5,
+        "min_new_tokens": 2,
+    },
+}
+SAMPLED_BEAMS = {
+    "do_sample": True,
+    "num_beams": 2,
+    "max_new_tokens": 2,
+    "temperature": 1.5,
+    "top_k": 9,
+}
+
 
 def randomized(model, seed=0):
     import torch
@@ -94,6 +125,43 @@ def generated(theirs, inputs, options):
     """Padded to the full length."""
     import torch
 
-    ids = theirs.generate(**{k: torch.tensor(x) for k, x in inputs.items()}, **options).numpy()
-    length = options.get("max_length") or options["max_new_tokens"] + 1
+    arrays = {
+        k: torch.tensor(x) for k, x in (inputs | options).items() if isinstance(x, np.ndarray)
+    }
+    ids = theirs.generate(**options | arrays).numpy()
+    prompt = np.shape(options.get("decoder_input_ids", [[2]]))[1]
+    length = options.get("max_length") or options["max_new_tokens"] + prompt
     return np.pad(ids, [(0, 0), (0, length - ids.shape[1])], constant_values=1)
+
+
+def two_steps(theirs, options):
+    """The chance of each pair of first tokens, for the first document."""
+    import torch
+
+    def chances(prompts):
+        inputs = {k: torch.tensor(x[:1].repeat(len(prompts), 0)) for k, x in documents().items()}
+        least = max(options.get("min_new_tokens", 0) + 1 - len(prompts[0]), 0)
+        out = theirs.generate(
+            **inputs,
+            **options | {"min_new_tokens": min(least, 1), "max_new_tokens": 1},
+            decoder_input_ids=torch.tensor(prompts),
+            output_scores=True,
+            return_dict_in_generate=True,
+        )
+        return out.scores[0].softmax(-1).numpy()
+
+    second = chances([[2, token] for token in range(24)])
+    second[2] = np.eye(24)[1]  # padding follows the end
+    return chances([[2]]).T * second
+
+
+def continued(theirs):
+    """What `continued.npz` holds."""
+    import torch
+
+    results = {name: generated(theirs, documents(), way) for name, way in FURTHER_WAYS.items()}
+    results |= {name: two_steps(theirs, way) for name, way in SAMPLING.items()}
+    torch.manual_seed(0)
+    many = {name: x[:1].repeat(20000, 0) for name, x in documents().items()}
+    seconds = generated(theirs, many, SAMPLED_BEAMS)[:, 2]
+    return results | {"sampled beams": np.bincount(seconds, minlength=24) / len(seconds)}

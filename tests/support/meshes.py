@@ -1,9 +1,6 @@
 """Meshes of the four host devices, and the traffic between them in a compiled program."""
 
 import functools
-import math
-import re
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,6 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tests.support.backends  # noqa: F401 (sets the number of devices)
+from tests.support.traffic import collectives
 
 
 def make_mesh(kind="Explicit", **sizes):
@@ -45,22 +43,6 @@ def argument_specs(case, batch=None, tokens=None, heads=None, kv_heads=None):
     }
     inputs, data = ({name: specs[name] for name in arrays} for arrays in (case.inputs, case.data))
     return inputs, data, (queries, specs["state"] if "x" in inputs else queries)
-
-
-class Collective(NamedTuple):
-    kind: str
-    dtype: str
-    size: int  # of the result on one device
-
-
-def collectives(compiled):
-    """One for each array that is sent."""
-    kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
-    return [
-        Collective(kind, dtype, math.prod(int(n) for n in dims.split(",") if n))
-        for types, kind in re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", compiled.as_text())
-        for dtype, dims in re.findall(r"(\w+)\[([\d,]*)\]", types)
-    ]
 
 
 @functools.cache

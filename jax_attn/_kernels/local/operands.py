@@ -55,6 +55,9 @@ class LocalData(NamedTuple):
     key_ranges: Annotated[Array | None, Operand("*queries 2", "int32", struct="Range")] = None
     # From `ranges.query_bounds`, for CUDA's backward pass. They only save work.
     query_bounds: Annotated[Array | None, Operand("*keys 2", "int32", struct="Range")] = None
+    # For dropout, where a sequence's tokens have been moved from the positions that it hashes.
+    query_homes: Annotated[Array | None, Operand("*queries", "int32")] = None
+    key_homes: Annotated[Array | None, Operand("*keys", "int32")] = None
 
 
 class LocalResults(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jax_attn._core.checks import Shape
+from jax_attn.models._parts import LayerNorm
 
 QKV = ("query", "key", "value")
 _MOST_NAMED = 8
@@ -27,6 +28,15 @@ class Slot(NamedTuple):
     revert: Callable[[np.ndarray], Sequence[np.ndarray]] = lambda x: [x]
 
 
+def _require_plain(name: str, module: Any, *kinds: type) -> None:
+    """A wrapper or a subclass may compute something that its parameters alone do not give."""
+    if type(module) not in kinds:
+        raise ValueError(
+            f"the layer for {name} is a {type(module).__name__}, and PyTorch's weights describe "
+            f"only a plain {kinds[0].__name__}."
+        )
+
+
 def same(name: str, parameter: nnx.Variable | None) -> Iterator[Slot]:
     if parameter is not None:
         yield Slot(parameter, {name: parameter.shape})
@@ -34,6 +44,7 @@ def same(name: str, parameter: nnx.Variable | None) -> Iterator[Slot]:
 
 def linear(name: str, module: Any) -> Iterator[Slot]:
     """Yields the slots of an `nnx.Linear` or an `nnx.LinearGeneral`."""
+    _require_plain(name, module, nnx.Linear, nnx.LinearGeneral)
     outputs, inputs = (int(np.prod(n)) for n in (module.out_features, module.in_features))
     sources = {f"{name}.weight": (outputs, inputs)}
     yield Slot(module.kernel, sources, np.transpose, lambda x: [x.reshape(inputs, outputs).T])
@@ -43,14 +54,16 @@ def linear(name: str, module: Any) -> Iterator[Slot]:
 
 def fused_linear(name: str, modules: Sequence[nnx.LinearGeneral]) -> Iterator[Slot]:
     """Yields the slots of one PyTorch linear layer that joins the outputs of all `modules`."""
+    parts = [[*linear(name, module)] for module in modules]
     ends = np.cumsum([math.prod(module.out_features) for module in modules]).tolist()
-    for module, start, end in zip(modules, [0, *ends], ends, strict=False):
-        for slot in linear(name, module):
+    for slots, start, end in zip(parts, [0, *ends], ends, strict=False):
+        for slot in slots:
             sources = {source: (ends[-1], *shape[1:]) for source, shape in slot.sources.items()}
             yield slot._replace(sources=sources, convert=lambda x, i=start, j=end: x[i:j].T)
 
 
 def convolution(name: str, module: nnx.Conv) -> Iterator[Slot]:
+    _require_plain(name, module, nnx.Conv)
     height, width, inputs, outputs = module.kernel.shape
     sources = {f"{name}.weight": (outputs, inputs, height, width)}
     yield Slot(
@@ -63,6 +76,7 @@ def convolution(name: str, module: nnx.Conv) -> Iterator[Slot]:
 
 
 def layer_norm(name: str, module: nnx.LayerNorm) -> Iterator[Slot]:
+    _require_plain(name, module, nnx.LayerNorm, LayerNorm)
     yield from same(f"{name}.weight", module.scale)
     yield from same(f"{name}.bias", module.bias)
 

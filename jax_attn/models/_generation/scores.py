@@ -28,7 +28,7 @@ def _repeats(
 def _for_one(
     settings: Settings, length: Array, scores: Array, text: Array, document: Array
 ) -> Array:
-    (vocab_size,) = scores.shape
+    (vocab_size,), prompt = scores.shape, len(text) - settings.max_new_tokens
 
     def listed(ids: tuple[int, ...]) -> Array:
         return jnp.zeros(vocab_size, bool).at[np.array(ids, np.int32)].set(True)
@@ -36,7 +36,7 @@ def _for_one(
     if (penalty := settings.repetition_penalty) != 1:
         seen = _among(text, jnp.arange(len(text)) < length, vocab_size)
         scores = jnp.where(seen, jnp.where(scores < 0, scores * penalty, scores / penalty), scores)
-    banned = listed(settings.eos_token_id) & (length <= settings.min_new_tokens)
+    banned = listed(settings.eos_token_id) & (length - prompt < settings.min_new_tokens)
     if n := settings.no_repeat_ngram_size:
         banned |= _repeats(text, length, text, length, n, vocab_size)
     if n := settings.encoder_no_repeat_ngram_size:
@@ -44,7 +44,7 @@ def _for_one(
     scores = jnp.where(banned, -jnp.inf, scores)
     for forced, place in (
         (settings.forced_bos_token_id, 1),
-        (settings.forced_eos_token_id, settings.max_new_tokens),
+        (settings.forced_eos_token_id, len(text) - 1),
     ):
         if forced:
             scores = jnp.where(length == place, jnp.where(listed(forced), 0, -jnp.inf), scores)
@@ -58,6 +58,6 @@ def adjusted(
     texts: Int32[Array, "batch beams steps"],
     documents: Int32[Array, "batch tokens"],
 ) -> Float[Array, "batch beams vocab"]:
-    """Applies the rules to `scores`. `length` counts the tokens so far, with the start token."""
+    """Applies the rules to `scores`. `length` counts the tokens so far, with the prompt."""
     for_beams = jax.vmap(lambda *xs: _for_one(settings, length, *xs), in_axes=(0, 0, None))
     return jax.vmap(for_beams)(scores, texts, documents)

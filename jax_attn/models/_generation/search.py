@@ -1,4 +1,4 @@
-"""Greedy search and beam search, each as one loop of fixed shapes."""
+"""Greedy search, sampling and beam search, each as one loop of fixed shapes."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,10 +9,12 @@ from jax import Array
 
 from jax_attn._core.dtypes import sum_dtype
 from jax_attn._core.loops import ceil_div
+from jax_attn.models._generation.sampling import Sampling
 from jax_attn.models._generation.scores import adjusted
 from jax_attn.models._generation.settings import Settings
 
-# From `[batch, beams]` ids, their position and the caches, to the next logits and the caches.
+# From `[batch, rows, count]` ids, the first one's position and the caches, to the last one's logits
+# and the caches.
 Step = Callable[[Array, Array, Any], tuple[Array, Any]]
 
 _PIECE = 16
@@ -34,7 +36,7 @@ class _Loop(NamedTuple):
     caches: Any
     running: _Texts  # scored by their log-probability
     ended: _Texts  # scored by that over the length's penalty
-    is_done: Array  # [batch]
+    is_done: Array  # [batch] with beams, and otherwise [batch, rows]
 
 
 def _pick(x: Array, places: Array) -> Array:
@@ -70,31 +72,45 @@ def _is_end(ids: Array, settings: Settings) -> Array:
     return jnp.isin(ids, jnp.array(settings.eos_token_id, jnp.int32))
 
 
-def _advance_greedily(loop: _Loop, logits: Array, documents: Array, settings: Settings) -> _Loop:
-    scores = adjusted(settings, loop.length, logits, loop.running.ids, documents)[:, 0]
-    is_done = loop.is_done | (scores == -jnp.inf).all(1)  # no token may follow
-    token = jnp.where(is_done, settings.pad_token_id, jax.lax.argmax(scores, 1, jnp.int32))
-    texts = loop.running._replace(ids=loop.running.ids.at[:, 0, loop.length].set(token))
+def _advance_apart(
+    loop: _Loop, logits: Array, documents: Array, settings: Settings, sampling: Sampling | None
+) -> _Loop:
+    """Gives each row its best token, or a sample."""
+    scores = adjusted(settings, loop.length, logits, loop.running.ids, documents)
+    is_done = loop.is_done | (scores == -jnp.inf).all(2)  # no token may follow
+    if sampling is not None:
+        scores = sampling.perturbed(sampling.narrowed(scores, settings.top_k, 1), loop.length)
+    token = jnp.where(is_done, settings.pad_token_id, jax.lax.argmax(scores, 2, jnp.int32))
+    texts = loop.running._replace(ids=loop.running.ids.at[..., loop.length].set(token))
     return loop._replace(running=texts, ended=texts, is_done=is_done | _is_end(token, settings))
 
 
-def _advance_beams(loop: _Loop, logits: Array, documents: Array, settings: Settings) -> _Loop:
+def _advance_beams(
+    loop: _Loop, logits: Array, documents: Array, settings: Settings, sampling: Sampling | None
+) -> _Loop:
     batch, beams, vocab_size = logits.shape
     length, penalty = loop.length, settings.length_penalty
+    last = loop.running.ids.shape[-1] - 1
+    ways = max(2, 1 + len(settings.eos_token_id))
     scores = adjusted(settings, length, jax.nn.log_softmax(logits), loop.running.ids, documents)
+    if sampling is not None:
+        scores = sampling.narrowed(scores, settings.top_k, ways)
     scores = (scores + loop.running.scores[..., None]).reshape(batch, beams * vocab_size)
 
     # Enough candidates that `beams` go on, even if every beam ends in every way.
-    count = beams * min(max(2, 1 + len(settings.eos_token_id)), vocab_size)
-    scores, places = jax.lax.top_k(scores, count)
+    ranked = scores if sampling is None else sampling.perturbed(scores, length)
+    _, places = jax.lax.top_k(ranked, beams * min(ways, vocab_size))
+    if sampling is not None:  # the draws go on by their own scores
+        places = _pick(places, jax.lax.top_k(_pick(scores, places), places.shape[1])[1])
+    scores = _pick(scores, places)
     parents, tokens = jnp.divmod(places, vocab_size)
     ids = _pick(loop.running.ids, parents).at[..., length].set(tokens)
-    ends = _is_end(tokens, settings) | (length == settings.max_new_tokens)
+    ends = _is_end(tokens, settings) | (length == last)
     running, survivors = _Texts(ids, jnp.where(ends, -jnp.inf, scores)).best(beams)
     caches = _inherit(loop.caches, _pick(parents, survivors), length)
 
     # Only a candidate that would have been a beam may end.
-    new_tokens = length.astype(scores.dtype)
+    new_tokens = (length + settings.max_new_tokens - last).astype(scores.dtype)
     counts = ends[:, :beams] & ~loop.is_done[:, None]
     finals = _Texts(
         ids[:, :beams], jnp.where(counts, scores[:, :beams] / new_tokens**penalty, -jnp.inf)
@@ -118,24 +134,40 @@ def _advance_beams(loop: _Loop, logits: Array, documents: Array, settings: Setti
     return _Loop(length, caches, running, ended, loop.is_done | is_done | is_stuck)
 
 
-def search(step: Step, caches: Any, documents: Array, settings: Settings) -> Array:
-    """Gives each document's best text. The arrays of `caches` start with `[batch, beams]`."""
-    shape = (len(documents), settings.num_beams)
-    advance = _advance_greedily if settings.num_beams == 1 else _advance_beams
-    ids = jnp.full((*shape, settings.max_new_tokens + 1), settings.pad_token_id, jnp.int32)
-    ids = ids.at[..., 0].set(settings.decoder_start_token_id)
-    dtype = sum_dtype(jax.eval_shape(step, ids[..., 0], jnp.int32(0), caches)[0].dtype)
+def search(
+    step: Step,
+    caches: Any,
+    documents: Array,
+    prompts: Array,
+    settings: Settings,
+    sampling: Sampling | None,
+) -> Array:
+    """Continues each prompt, and gives `[batch, num_return_sequences, steps]`.
+
+    The arrays of `caches` start with `[batch, settings.rows]`.
+    """
+    (batch, prompt), has_beams = prompts.shape, settings.num_beams > 1
+    shape, advance = (batch, settings.rows), _advance_beams if has_beams else _advance_apart
+    ids = jnp.full((*shape, prompt + settings.max_new_tokens), settings.pad_token_id, jnp.int32)
+    ids = ids.at[..., :prompt].set(prompts[:, None])
+    dtype = sum_dtype(jax.eval_shape(step, ids[..., :1], jnp.int32(0), caches)[0].dtype)
     none = _Texts(ids, jnp.full(shape, -jnp.inf, dtype))
+    if prompt > 1:
+        _, caches = step(ids[..., : prompt - 1], jnp.int32(0), caches)
 
     def goes_on(loop: _Loop) -> Array:
-        return (loop.length <= settings.max_new_tokens) & ~loop.is_done.all()
+        return (loop.length < ids.shape[-1]) & ~loop.is_done.all()
 
     def add_token(loop: _Loop) -> _Loop:
         last = loop.length - 1
-        logits, caches = step(loop.running.ids[..., last], last, loop.caches)
-        loop = advance(loop._replace(caches=caches), logits.astype(dtype), documents, settings)
+        logits, caches = step(loop.running.ids[..., last, None], last, loop.caches)
+        loop = loop._replace(caches=caches)
+        loop = advance(loop, logits.astype(dtype), documents, settings, sampling)
         return loop._replace(length=loop.length + 1)
 
     start = none._replace(scores=none.scores.at[:, 0].set(0))
-    loop = _Loop(jnp.int32(1), caches, start, none, jnp.zeros(shape[0], bool))
-    return jax.lax.while_loop(goes_on, add_token, loop).ended.ids[:, 0]
+    is_done = jnp.zeros(batch if has_beams else shape, bool)
+    loop = _Loop(jnp.int32(prompt), caches, start, none, is_done)
+    return jax.lax.while_loop(goes_on, add_token, loop).ended.ids[
+        :, : settings.num_return_sequences
+    ]

@@ -10,7 +10,15 @@ from jax_attn._layers.inputs import head_width
 from jax_attn.models import _windows
 from jax_attn.models._checkpoints.configs import shared_fields
 from jax_attn.models._encoder_layer import Sizes
-from jax_attn.models._fields import activation, anything, check_fields, field, magnitude, natural
+from jax_attn.models._fields import (
+    activation,
+    anything,
+    check_fields,
+    field,
+    magnitude,
+    natural,
+    optional_count,
+)
 from jax_attn.models._parts import check_rate
 
 
@@ -24,6 +32,8 @@ class LEDConfig:
             of transformers' `attention_window`.
         dilation: The step between keys, for all layers or each. A layer may have one for each head.
         max_length: The longest input, which is `max_encoder_position_embeddings`.
+        max_global_tokens: The most global tokens that an example may have, or None for any number.
+            With a bound, devices that split the tokens exchange only those.
     """
 
     vocab_size: int = field(50265)
@@ -37,6 +47,7 @@ class LEDConfig:
     window: int | Sequence[int] = field(512, anything)
     dilation: int | Sequence[int | Sequence[int]] = field(1, anything)
     max_length: int = field(16384)
+    max_global_tokens: int | None = field(None, optional_count)
     max_decoder_position_embeddings: int = field(1024)
     pad_token_id: int = field(1, natural)
     eos_token_id: int | Sequence[int] | None = field(2, anything)

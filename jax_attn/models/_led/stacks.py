@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jax_attn._core.counting import places_from_first
+from jax_attn._core.counting import places, places_from_first
+from jax_attn._core.sharding import split_like
 from jax_attn._layers.cross import CrossAttention, Memory
 from jax_attn.models._encoder_layer import Sizes
 from jax_attn.models._led.config import LEDConfig
@@ -33,11 +35,12 @@ class DecoderLayer(nnx.Module):
         return self._finish(x, attended, self.cross_attention.remember(document, mask))
 
     def step(self, x: Array, memory: Memory) -> Array:
-        """Decodes each beam's next token, `x`, which is `[batch, beams, width]`.
+        """Decodes each beam's next tokens, `x`, which is `[batch, beams, count, width]`.
 
         Each beam has its own cache. All attend to the document in one call, which reads it once.
         """
-        return self._finish(x, self.attention(x[:, :, None], decode=True)[:, :, 0], memory)
+        attended = jax.lax.collapse(self.attention(x, decode=True), 1, 3)
+        return self._finish(jax.lax.collapse(x, 1, 3), attended, memory).reshape(x.shape)
 
     def _finish(self, x: Array, attended: Array, memory: Memory) -> Array:
         x = self.attention_norm(x + self.dropout(attended))
@@ -67,8 +70,8 @@ class Stack(nnx.Module):
 
     def __call__(self, remat: bool, words: Array, is_real: Array | None, *args: Any) -> Array:
         """Runs the layers, which get `args`. Positions count from the first real token."""
-        at = jnp.arange(words.shape[-2]) if is_real is None else places_from_first(is_real, None)
-        x = self.embed(words, at)
+        at = places(words[..., 0]) if is_real is None else places_from_first(is_real, None)
+        x = self.embed(words, split_like(at, words, words.ndim - 1))
         for layer in self.layers:
             out = run_block(remat, layer, x, *args)
             x = jnp.where(self.layerdrop(jnp.ones(())) > 0, out, x) if self.layerdrop.rate else out

@@ -20,6 +20,7 @@ BIAS = "final_logits_bias"
 OTHER_HEADS = re.compile(r"(classification_head\.(dense|out_proj)|qa_outputs)\.(weight|bias)")
 
 _WORDS = "led.shared.weight"
+WORD_AXES = {_WORDS: 0, BIAS: 1}
 _BART_RESERVED = 2  # rows of its position embeddings that belong to no token
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "out_proj"}
 

@@ -17,6 +17,7 @@ from jax_attn.models._fields import (
     field,
     magnitude,
     natural,
+    optional_count,
     optional_rate,
 )
 from jax_attn.models._parts import check_rate
@@ -35,6 +36,8 @@ class LongformerConfig:
             transformers' `attention_window`.
         dilation: The step between keys, for all layers or each. A layer may have one for each head.
         max_length: The longest input. It is `max_position_embeddings - pad_token_id - 1`.
+        max_global_tokens: The most global tokens that an example may have, or None for any number.
+            With a bound, devices that split the tokens exchange only those.
         num_labels: The number of classes in sequence and token classification.
         classifier_dropout: The classifiers' dropout rate. None means `hidden_dropout_prob`.
     """
@@ -47,6 +50,7 @@ class LongformerConfig:
     window: int | Sequence[int] = field(256, anything)
     dilation: int | Sequence[int | Sequence[int]] = field(1, anything)
     max_length: int = field(4096)
+    max_global_tokens: int | None = field(None, optional_count)
     num_labels: int = field(2)
     type_vocab_size: int = field(1)
     pad_token_id: int = field(1, natural)

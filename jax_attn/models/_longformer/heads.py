@@ -8,7 +8,8 @@ from flax import nnx
 from jax import Array
 
 from jax_attn._core import checks
-from jax_attn._core.counting import count_so_far, place_of_first
+from jax_attn._core.counting import count_in_all, count_so_far, place_of_first, places
+from jax_attn._core.sharding import split_over
 from jax_attn._layers.inputs import without_padding
 from jax_attn._ops.rolling import take
 from jax_attn.models._checkpoints import weights
@@ -25,13 +26,12 @@ def _from_first_token(head: Callable[[Array], Array], x: Array, inputs: Inputs) 
         raise ValueError("input_ids must have a first token to classify, and it is empty.")
     if tokens.segment_ids is not None:
         is_real = jnp.ones_like(tokens.ids, bool) if tokens.is_real is None else tokens.is_real
-        places = place_of_first(is_real, tokens.segment_ids)
-        return without_padding(take(head(x)[..., None], places)[..., 0], tokens.is_real)
-    first = x[..., 0, :]
-    if tokens.is_real is None:
-        return head(first)
-    found = jnp.where(tokens.first()[..., None], x, 0).sum(-2)
-    return head(jnp.where(tokens.is_real.any(-1, keepdims=True), found, first))
+        firsts = place_of_first(is_real, tokens.segment_ids)
+        return without_padding(take(head(x)[..., None], firsts)[..., 0], tokens.is_real)
+    if tokens.is_real is None and not split_over(x, -2):
+        return head(x[..., 0, :])
+    first = 0 if tokens.is_real is None else place_of_first(tokens.is_real, None)
+    return head(jnp.where((places(tokens.ids) == first)[..., None], x, 0).sum(-2))
 
 
 def _separators(config: LongformerConfig, inputs: Inputs) -> Array:
@@ -48,8 +48,7 @@ def _separators(config: LongformerConfig, inputs: Inputs) -> Array:
         count = so_far.max(-1, initial=0)
         holds = count >= 2
     else:
-        to_come = count_so_far(is_separator[..., ::-1], segments[..., ::-1])[..., ::-1]
-        count = so_far + to_come - is_separator.astype(jnp.int32)
+        count = count_in_all(is_separator, segments)
         holds = (count >= 2) | (ids == config.pad_token_id)
     # With one alone, the whole text would be taken for the question.
     rule = (
@@ -153,6 +152,7 @@ class LongformerForSequenceClassification(_Classifier):
     """
 
     _ARCHITECTURE = "LongformerForSequenceClassification"
+    _DEFAULT_GLOBAL_TOKENS = 1
 
     def _add_head(self, parts: Parts) -> None:
         width = self.config.hidden_size

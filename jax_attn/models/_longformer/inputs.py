@@ -66,7 +66,8 @@ def check_inputs(
         return indices(rules, name, check_ids(name, values, shape), count, is_real, padding)
 
     ids = indices(rules, "input_ids", ids, config.vocab_size, is_real, pad)
-    types = jnp.zeros_like(ids)
+    # One for all tokens, or XLA would gather them to sum the gradient of that one row.
+    types = jnp.zeros((1,) * ids.ndim, jnp.int32)
     if token_type_ids is not None:
         types = rows("token_type_ids", token_type_ids, config.type_vocab_size, 0)
     if position_ids is not None:

@@ -14,8 +14,9 @@ from jaxtyping import Float, Int, Shaped
 from jax_attn._core import checks
 from jax_attn._core.keywords import names_our_keywords
 from jax_attn._dispatch.calls import BackendName
+from jax_attn._layers.adapters import merge_adapters
 from jax_attn.models import _windows
-from jax_attn.models._checkpoints import pretrained, saving, weights
+from jax_attn.models._checkpoints import pretrained, resizing, saving, weights
 from jax_attn.models._checkpoints.files import Checkpoint, Name
 from jax_attn.models._encoder_layer import EncoderLayer
 from jax_attn.models._longformer.config import (
@@ -28,6 +29,7 @@ from jax_attn.models._longformer.inputs import Embeddings, Inputs, check_inputs
 from jax_attn.models._longformer.weights import (
     IDLE_BIAS,
     LONGFORMER_HEADS,
+    WORD_AXES,
     lengthened,
     longformer_encoder,
     longformer_tensors,
@@ -42,6 +44,7 @@ class LongformerBase(nnx.Module):
     _ARCHITECTURE: ClassVar[str]  # transformers' class
     _HAS_LABELS: ClassVar[bool] = False
     _TAKES_SEGMENTS: ClassVar[bool] = True
+    _DEFAULT_GLOBAL_TOKENS: ClassVar[int | None] = None  # in one document, where that is known
 
     @names_our_keywords
     def __init__(
@@ -106,12 +109,15 @@ class LongformerBase(nnx.Module):
             position_ids,
             segment_ids,
         )
-        tokens = inputs.tokens
+        tokens, most = inputs.tokens, self.config.max_global_tokens
+        is_known = tokens.is_global is None and segment_ids is None
         if tokens.is_global is None:
             tokens = tokens._replace(is_global=self._default_globals(inputs))
+        tokens.require_few_global(inputs.rules, most)
+        most = (is_known and self._DEFAULT_GLOBAL_TOKENS) or most
         states = [self.embeddings(inputs)]
         for layer in self.layers:
-            states.append(run_block(self._recomputes, layer, states[-1], tokens))
+            states.append(run_block(self._recomputes, layer, states[-1], tokens, most))
         result = self._apply_head(states[-1], inputs)
         if checks.flag("return_hidden_states", return_hidden_states):
             result = result, tuple(states)
@@ -128,11 +134,12 @@ class LongformerBase(nnx.Module):
             name: A folder, or an id on the Hugging Face Hub.
             revision: A branch, tag or commit on the Hub.
             **options: The constructor's keywords, and fields of the config to change, such as
-                `num_labels`, `window` or `dilation`.
+                `num_labels`, `window` or `dilation`. With a larger `vocab_size` or fewer
+                `num_hidden_layers`, it keeps the words and the first layers that there are.
         """
         checkpoint = Checkpoint(name, revision)
         saved = pretrained.read_config(LongformerConfig, checkpoint, longformer_fields)
-        model = pretrained.build(cls, saved, options)
+        model = pretrained.build(cls, saved, _windows.cut(saved, "num_hidden_layers", options))
         tensors = longformer_tensors(checkpoint.tensors(), model.config.tie_word_embeddings)
         model._load(tensors, checkpoint, saved)
         return model
@@ -158,8 +165,8 @@ class LongformerBase(nnx.Module):
         checkpoint = Checkpoint(name, revision)
         saved = pretrained.read_config(LongformerConfig, checkpoint, roberta_fields)
         options["max_length"] = max(4096, saved.max_length) if max_length is None else max_length
-        options["window"] = saved.window if window is None else window
-        model = pretrained.build(cls, saved, options)
+        options |= {} if window is None else {"window": window}
+        model = pretrained.build(cls, saved, _windows.cut(saved, "num_hidden_layers", options))
         tensors = longformer_tensors(checkpoint.tensors(), model.config.tie_word_embeddings)
         tensors = lengthened(tensors, saved.pad_token_id + 1, model.config.max_length)
         model._load(tensors, checkpoint, saved)
@@ -168,20 +175,22 @@ class LongformerBase(nnx.Module):
     def save_pretrained(self, folder: Name) -> None:
         """Writes a checkpoint that `from_pretrained` and transformers' class of this name can load.
 
-        It keeps the config fields and the pooler of the checkpoint that the model came from, and
-        refuses what transformers cannot express. Whenever saving is interrupted or fails, the
-        folder holds one whole checkpoint, the old or the new. Other files there stay.
+        It merges any adapters, keeps the config fields and the pooler of the checkpoint that the
+        model came from, and refuses what transformers cannot express. Whenever saving is
+        interrupted or fails, the folder holds one whole checkpoint, the old or the new. Other files
+        there stay.
         """
+        model = merge_adapters(self)
 
         def slots() -> list[weights.Slot]:
-            body = [*longformer_encoder(self), *self._pooler_slots()]
-            return [*weights.prefixed(self._prefix(), body), *self._saved_head()]
+            body = [*longformer_encoder(model), *model._pooler_slots()]
+            return [*weights.prefixed(self._prefix(), body), *model._saved_head()]
 
         def rebuild(stored: Mapping[str, Any]) -> Any:
             config = pretrained.config_from(LongformerConfig, stored, longformer_fields)
             return pretrained.own_class(self)(config, **self._head_options(), rngs=nnx.Rngs(0))
 
-        saving.save(self, folder, slots, self._saved_fields(), rebuild)
+        saving.save(model, folder, slots, model._saved_fields(), rebuild)
 
     def _head_options(self) -> dict[str, Any]:
         return {}
@@ -199,6 +208,10 @@ class LongformerBase(nnx.Module):
         has_other_labels = self.config.num_labels != saved.num_labels
         if has_other_labels and not self._HAS_LABELS:
             raise TypeError(f"num_labels means nothing to a {type(self).__name__}.")
+        words = saved.vocab_size, self.config.vocab_size
+        tensors = resizing.with_more_words(tensors, WORD_AXES, *words, source.name)
+        layers = saved.num_hidden_layers, self.config.num_hidden_layers
+        tensors, later = resizing.with_first_layers(tensors, "encoder.layer", *layers)
         heads = [[*self._pooler_slots()], [*self._head_slots()]]
         own = weights.shapes_of(slot for head in heads for slot in head)
         width = self.config.hidden_size
@@ -212,7 +225,7 @@ class LongformerBase(nnx.Module):
         tensors = {name: x for name, x in tensors.items() if name not in (*spare, IDLE_BIAS)}
         unused = [name for name in tensors if name not in own and LONGFORMER_HEADS.fullmatch(name)]
         body = [*longformer_encoder(self)]
-        pretrained.load(self, body, heads, tensors, source, has_other_labels, unused)
+        pretrained.load(self, body, heads, tensors, source, has_other_labels, unused + later)
         spare = {self._prefix() + name: x for name, x in spare.items()}
         spare |= {} if idle is None else {"lm_head.bias": idle}
         self._origin = saving.Origin.of(source.config, spare)

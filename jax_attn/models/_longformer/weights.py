@@ -21,6 +21,7 @@ _WORDS = "embeddings.word_embeddings.weight"
 _POSITIONS = "embeddings.position_embeddings.weight"
 # An untied decoder has its own bias, and transformers then saves `lm_head.bias` but never uses it.
 IDLE_BIAS = "idle bias"
+WORD_AXES = dict.fromkeys([_WORDS, "lm_head.bias", "lm_head.decoder.weight", IDLE_BIAS], 0)
 
 # What a Longformer's checkpoint may hold beside the encoder, whichever head is being loaded.
 LONGFORMER_HEADS = re.compile(

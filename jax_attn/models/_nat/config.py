@@ -28,6 +28,7 @@ _NAT_SIZES = {
     "tiny": (64, 18, 3, 0.2),
     "small": (96, 18, 2, 0.3),
     "base": (128, 18, 2, 0.5),
+    "large": (192, 18, 2, 0.35),  # only as a DiNAT
 }
 _WITH_LAYER_SCALE = ("nat-small", "nat-base", "dinat-base")
 
@@ -73,9 +74,11 @@ class NATConfig:
     def published(cls, name: str, **changes: Any) -> Self:
         """Returns a published model's config, with the fields in `changes` replaced.
 
-        `name` is "nat" or "dinat", a hyphen, and "mini", "tiny", "small" or "base".
+        `name` is "nat" or "dinat", a hyphen, and "mini", "tiny", "small" or "base". There is also
+        "dinat-large".
         """
         names = [f"{family}-{size}" for family in ("nat", "dinat") for size in _NAT_SIZES]
+        names.remove("nat-large")
         if name not in names:
             raise ValueError(f"name must be one of {', '.join(names)}; got {name!r}.")
         family, size = name.split("-")

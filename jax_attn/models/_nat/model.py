@@ -14,7 +14,9 @@ from jaxtyping import Array, Float
 
 from jax_attn._core import checks
 from jax_attn._core.keywords import names_our_keywords
+from jax_attn._core.sharding import device_count, gathered, split_like, split_over
 from jax_attn._dispatch.calls import BackendName
+from jax_attn._layers.adapters import merge_adapters
 from jax_attn._layers.neighborhood import NeighborhoodAttention
 from jax_attn._layers.watching import watching_part
 from jax_attn.models._checkpoints import pretrained, saving, weights
@@ -23,6 +25,14 @@ from jax_attn.models._nat.config import NATConfig, nat_fields, saved_fields
 from jax_attn.models._nat.weights import nat_backbone, nat_tensors
 from jax_attn.models._parts import TORCH_EPSILON, Mlp, Parts, normal
 from jax_attn.models._remat import run_block
+
+
+def _fit(x: Array, sides: Sequence[int]) -> Array:
+    """Gathers each side of a map whose next length its Explicit mesh axes would not divide."""
+    for axis, side in zip((-3, -2), sides, strict=True):
+        if split_over(x, axis) and side % device_count(split_over(x, axis), x):
+            x = gathered(x, axis)
+    return x
 
 
 class Downsampler(nnx.Module):
@@ -36,7 +46,7 @@ class Downsampler(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         for convolution in self.convolutions:
-            x = convolution(x)
+            x = convolution(_fit(x, [(side + 1) // 2 for side in x.shape[-3:-1]]))
         return self.norm(x)
 
 
@@ -49,6 +59,8 @@ class PaddedAttention(NeighborhoodAttention):
         least = pattern.kernel_size[0] * pattern.dilation[0]
         # Within `batched`, the sides are symbolic.
         padding = [(0, jax.core.max_dim(least - side, 0)) for side in (height, width)]
+        for axis, (_, more) in zip((-3, -2), padding, strict=True):
+            x = gathered(x, axis) if split_over(x, axis) and more else x
         x = jnp.pad(x, [*[(0, 0)] * (x.ndim - 3), *padding, (0, 0)])
         with watching_part((height, width)):
             return super().__call__(x, **options)[..., :height, :width, :]
@@ -75,7 +87,7 @@ class Block(nnx.Module):
         self.mlp_norm = parts.norm(width)
         hidden = int(config.mlp_ratio * width)
         self.mlp = Mlp(width, hidden, config.hidden_act, config.hidden_dropout_prob, parts)
-        self.drop_path = parts.dropout(drop_path_rate, shared_axes=(-3, -2, -1))
+        self.drop_path = parts.dropout(drop_path_rate)
         scale = config.layer_scale_init_value
         self.layer_scale = nnx.data(
             nnx.Param(jnp.full((2, width), scale, parts.param_dtype)) if scale else None
@@ -88,7 +100,8 @@ class Block(nnx.Module):
     def _branch(self, index: int, x: Array) -> Array:
         if self.layer_scale is not None:
             x *= jax.lax.broadcast_to_rank(self.layer_scale[index].astype(x.dtype), x.ndim)
-        return self.drop_path(x)
+        by_example = split_like(jnp.ones((*x.shape[:-3], 1, 1, 1), x.dtype), x, x.ndim)
+        return x * self.drop_path(by_example)
 
 
 class NAT(nnx.Module):
@@ -170,20 +183,21 @@ class NAT(nnx.Module):
     def save_pretrained(self, folder: Name) -> None:
         """Writes a checkpoint that transformers loads as a `DinatForImageClassification`.
 
-        A NAT is saved as an undilated DiNAT. If saving is interrupted or fails, the folder holds
-        one whole checkpoint, the old or the new. Other files there stay.
+        A NAT is saved as an undilated DiNAT, with any adapters merged. If saving is interrupted or
+        fails, the folder holds one whole checkpoint, the old or the new. Other files there stay.
         """
+        model = merge_adapters(self)
 
         def slots() -> list[weights.Slot]:
-            return [*weights.prefixed("dinat.", nat_backbone(self)), *self._head_slots()]
+            return [*weights.prefixed("dinat.", nat_backbone(model)), *model._head_slots()]
 
         def rebuild(stored: Mapping[str, Any]) -> NAT:
             return NAT(pretrained.config_from(NATConfig, stored, nat_fields), rngs=nnx.Rngs(0))
 
         fields = saved_fields(self.config)
         # The head may have been replaced.
-        fields["num_labels"] = getattr(self.classifier, "out_features", fields["num_labels"])
-        saving.save(self, folder, slots, fields, rebuild)
+        fields["num_labels"] = getattr(model.classifier, "out_features", fields["num_labels"])
+        saving.save(model, folder, slots, fields, rebuild)
 
     def _load(self, tensors: Mapping[str, Any], source: Checkpoint, saved: NATConfig) -> None:
         body, head = [*nat_backbone(self)], [*self._head_slots()]

@@ -56,6 +56,10 @@ def _tokens_at(positions: Array, period: Array) -> tuple[Array, ...]:
     return tuple(jnp.where(period > 0, positions % jnp.maximum(period, 1), positions))
 
 
+def _at_home(homes: Array | None, position: tuple[Array, ...]) -> tuple[Array, ...]:
+    return position if homes is None else (*position[:-1], homes.ravel())
+
+
 def _vectors(x: Array, real: Array) -> Array:
     """Returns `x` as `[tokens, heads, dim]`, widened so that gradients are summed in float32.
 
@@ -125,7 +129,7 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> _S
         real_keys,
         key_at[-1] if spec.axes[-1].causal else None,
         ids,
-        _codes(data, 1, _tokens_at(key_at, period)),
+        _codes(data, 1, _at_home(data.key_homes, _tokens_at(key_at, period))),
         key_at[-1] - key_origin[-1] if has_dense or ranges is not None else None,
     )
 
@@ -133,7 +137,7 @@ def _attend_example(inputs: LocalInputs, data: LocalData, spec: LocalSpec) -> _S
         _vectors(inputs.query, real),
         query_at[-1],
         take(ids, own_key),
-        _codes(data, 0, _tokens_at(query_at, period)),
+        _codes(data, 0, _at_home(data.query_homes, _tokens_at(query_at, period))),
         query_at[-1] - query_origin[-1] if has_dense else None,
         ranges,
     )
