@@ -18,8 +18,8 @@ COLUMNS = ["Model", "Pass", "jax_attn, ms", "PyTorch, ms", "Ratio", "Peer's vers
 BATCH = 8
 
 
-def ours(model: NAT, images: jax.Array) -> dict[str, timing.Program]:
-    """The logits, and the gradients of the cross-entropy with class 0."""
+def ours(model: NAT, images: jax.Array, mode: str) -> timing.Program:
+    """Gives the logits, or in training the gradients of the cross-entropy with class 0."""
     graph, parameters = nnx.split(model)
 
     def logits(parameters: Any, images: jax.Array) -> jax.Array:
@@ -28,13 +28,11 @@ def ours(model: NAT, images: jax.Array) -> dict[str, timing.Program]:
     def loss(parameters: Any, images: jax.Array) -> jax.Array:
         return -jax.nn.log_softmax(logits(parameters, images))[:, 0].mean()
 
-    inputs = {"parameters": parameters, "images": images}
-    return {
-        "inference": timing.forward(logits, inputs),
-        "training": timing.forward(
-            lambda parameters, images: jax.grad(loss)(parameters, images), inputs
-        ),
-    }
+    def gradients(parameters: Any, images: jax.Array) -> Any:
+        return jax.grad(loss)(parameters, images)
+
+    step = gradients if mode == "training" else logits
+    return timing.forward(step, {"parameters": parameters, "images": images})
 
 
 def _theirs(model: NAT, images: jax.Array) -> dict[str, Callable[[], Any]]:
@@ -57,7 +55,7 @@ def _theirs(model: NAT, images: jax.Array) -> dict[str, Callable[[], Any]]:
         loss = -nat_in_torch.logits(model.config, weights, pixels).log_softmax(-1)[:, 0].mean()
         return torch.autograd.grad(loss, list(weights.values()))
 
-    return {"inference": infer, "training": train}
+    return {"forward": infer, "training": train}
 
 
 def _norm(results: Any) -> float:
@@ -72,8 +70,9 @@ def rows(rounds: int) -> Iterator[list[str]]:
             for block in blocks:  # large enough for the comparison to see it
                 bias: Any = block.attention.relative_bias
                 bias[...] = normal(stage, *bias.shape)
-        programs, peers = ours(model, images), _theirs(model, images)
-        logits = programs["inference"](), peers["inference"]().numpy()
+        programs = {mode: ours(model, images, mode) for mode in timing.MODES}
+        peers = _theirs(model, images)
+        logits = programs["forward"](), peers["forward"]().numpy()
         norms = _norm(programs["training"]()), _norm(peers["training"]())
         if not (jnp.allclose(*logits, atol=1e-4) and np.isclose(*norms, rtol=1e-3)):
             raise SystemExit(f"The two {name} differ.")
