@@ -38,7 +38,12 @@ class Prefetcher {
   }
 
   JAX_ATTN_INLINE void issue_some() {
-    if (next_ == end_) return;
+    if (next_ != end_) issue_burst();
+  }
+
+ private:
+  // Inlined into a product, these loops make GCC spill its registers.
+  __attribute__((noinline)) void issue_burst() {
     List& list = lists_[next_];
     const int64_t* row = list.next;
     for (int64_t bytes = 0; bytes < list.burst_bytes && row != list.end; bytes += list.row_bytes) {
@@ -48,7 +53,6 @@ class Prefetcher {
     next_ += row == list.end;
   }
 
- private:
   static constexpr int64_t kSmallestBurst = 512;
   // A panel's keys and values with their tangents. A tile has up to five arrays of its own.
   static constexpr int kMostHurried = 4, kMostWanted = 5 + 4 * kPanelsPerRound;

@@ -15,8 +15,8 @@ namespace jax_attn::cpu::JAX_ATTN_ISA {
 template <class Arithmetic, int kRows, int kVectors, class Left, class Emit>
 JAX_ATTN_INLINE void product_block(int64_t row, int64_t column, int64_t depth, const Left& left,
                                    const float* right, int64_t stride, const Emit& emit) {
+  const auto block = left(row);  // it may call a function, so it comes before the sums
   Floats sums[kRows][kVectors] = {};
-  const auto block = left(row);
   right += column;
 #pragma GCC unroll 4
   for (int64_t k = 0; k < depth; ++k, right += stride) {

@@ -62,7 +62,7 @@ template <class Format>
 JAX_ATTN_INLINE void load_row(const void* buffer, int64_t offset, int64_t size, float* to) {
   constexpr int64_t kBytes = sizeof(typename Format::Packed) / kWidth;
   const char* from = static_cast<const char*>(buffer) + offset * kBytes;
-  const auto copy = [&](int64_t i, int64_t count) {
+  const auto copy = [&](int64_t i, int64_t count) __attribute__((always_inline)) {
     typename Format::Packed packed{};
     std::memcpy(&packed, from + i * kBytes, count * kBytes);
     store(to + i, Format::widen(packed));
@@ -79,7 +79,7 @@ template <class Format>
 JAX_ATTN_INLINE void store_row(const float* from, int64_t size, void* buffer, int64_t offset) {
   constexpr int64_t kBytes = sizeof(typename Format::Packed) / kWidth;
   char* to = static_cast<char*>(buffer) + offset * kBytes;
-  const auto copy = [&](int64_t i, int64_t count) {
+  const auto copy = [&](int64_t i, int64_t count) __attribute__((always_inline)) {
     const auto packed = Format::narrow(load(from + i));
     std::memcpy(to + i * kBytes, &packed, count * kBytes);
   };
