@@ -1,5 +1,6 @@
 """The CPU's ways through local attention: quads, tiles, and tiles that multiply bfloat16."""
 
+import dataclasses
 import functools
 import re
 import subprocess
@@ -34,6 +35,20 @@ SMALL = {
     ),
     "dilated down to one line": lambda: cases.neighborhood(
         (3, 301), (1, 8), batch=(), dilation=(3, 1), dim=32, kv_heads=1, dtype="float16"
+    ),
+    "masked, with additional keys": lambda: cases.neighborhood(
+        (33, 21),
+        (7, 5),
+        token_mask=0.7,
+        additional=5,
+        additional_mask=0.7,
+        heads=4,
+        kv_heads=2,
+        bias=True,
+        dilation=(1, 2),
+    ),
+    "a masked sequence": lambda: cases.windowed(
+        650, (3, 8), token_mask=0.4, additional=2, dim=19, value_dim=7, dtype="bfloat16"
     ),
 }
 WIDE = {
@@ -90,11 +105,15 @@ def test_tangents_take_a_kernel_of_their_own(name):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_small_windows_take_the_quads(name):
-    """A mask sends a call to the tiles, which sum in another order."""
+    """Dropout that drops nothing sends a call to the tiles, which sum in another order."""
     case = case_of(name)
-    masked = case.data | {"token_mask": np.ones(case.inputs["key"].shape[:-2], bool)}
-    program = accuracy.program(case, "cpu")
-    own, tiled = (program(case.inputs, data, case.cotangents) for data in (case.data, masked))
+    dropping = dataclasses.replace(
+        case,
+        data=case.data | {"dropout_rng": jax.random.key(0)},
+        options=case.options | {"dropout_rate": 1e-12},
+    )
+    own, tiled = accuracy.run(case, "cpu"), accuracy.run(dropping, "cpu")
+    accuracy.assert_follows_rule(case, tiled)
     assert any((own[name] != tiled[name]).any() for name in own)
 
 
@@ -119,6 +138,9 @@ def test_many_small_windows(random):
         "value_dim": random.choice([None, 5, 40]),
         "bias": random.random() < 0.6,
         "sinks": random.random() < 0.3,
+        "token_mask": random.choice([None, 0.3, 0.9]),
+        "additional": (additional := random.choice([None, None, 1, 4, 13])),
+        "additional_mask": additional and random.choice([None, 0.5]),
         "dtype": random.choice(cases.DTYPES),
     }
     if random.random() < 0.3:

@@ -67,7 +67,14 @@ WITH_EVERY_INPUT = {
         dropout_rate=0.25,
     ),
     "image": cases.neighborhood(
-        (7, 11), (3, 5), sizes=[(7, 11), (5, 6)], heads=4, kv_heads=2, bias=True, sinks=True
+        (7, 11),
+        (3, 5),
+        sizes=[(7, 11), (5, 6)],
+        heads=4,
+        kv_heads=2,
+        bias=True,
+        sinks=True,
+        additional=3,
     ),
 }
 MOVING = [

@@ -6,45 +6,15 @@
 // read.
 #pragma once
 
+#include "cpu/local/quads/cells.h"
 #include "cpu/local/quads/walk.h"
 #include "cpu/simd/math.h"
 
 namespace jax_attn::cpu::JAX_ATTN_ISA {
 
-// Each cell's share of the gradients of its head's bias and sink.
-class CellSums {
- public:
-  CellSums(const LocalAttention& p, const Strips& strips)
-      : p_(p),
-        cells_(strips.cells_per_head()),
-        entries_(p.inputs.bias ? p.bias_count() : 0),
-        width_(entries_ + (p.inputs.sinks != nullptr)),
-        sums_(p.examples * p.heads * cells_ * width_) {}
-
-  float* bias(int64_t head, int64_t cell) { return &sums_[(head * cells_ + cell) * width_]; }
-  float& sink(int64_t head, int64_t cell) { return bias(head, cell)[entries_]; }
-
-  void add_up(const LocalGradients& gradients, const Workers& workers) {
-    if (width_ == 0) return;
-    workers.for_bytes(sums_.size() * sizeof(float)).run(p_.examples * p_.heads, [&](Queue& queue) {
-      for (int64_t head; queue.pop(head);) {
-        float* const sum = bias(head, 0);
-        for (int64_t cell = 1; cell < cells_; ++cell) add_row(bias(head, cell), width_, sum);
-        if (p_.inputs.bias) std::copy_n(sum, entries_, gradients.bias + head * entries_);
-        if (p_.inputs.sinks) gradients.sinks[head] = sink(head, 0);
-      }
-    });
-  }
-
- private:
-  const LocalAttention& p_;
-  const int64_t cells_, entries_, width_;
-  std::vector<float> sums_;
-};
-
 class QuadBackwardWorker {
  public:
-  QuadBackwardWorker(const LocalBackward& call, const Strips& strips, CellSums& cell_sums)
+  QuadBackwardWorker(const LocalBackward& call, const Strips& strips, HeadGradients& cell_sums)
       : call_(call),
         p_(call.problem),
         strips_(strips),
@@ -148,8 +118,11 @@ class QuadBackwardWorker {
                                                                width_, query_gradients_.data());
     if (!kIsolates && !(keys_are_finite && sum_lanes(zeros) == 0)) return false;
 
-    const QuadKeys key_sums = quad.keys.from_column(ring.key_gradient_column());
-    const QuadKeys value_sums = quad.keys.from_column(ring.value_gradient_column());
+    // Only the strip that owns a quad adds its share to the additional keys.
+    QuadKeys keys = quad.keys;
+    if (!quad.is_owned) keys.count = quad.keys_in_lines();
+    const QuadKeys key_sums = keys.from_column(ring.key_gradient_column());
+    const QuadKeys value_sums = keys.from_column(ring.value_gradient_column());
     scatter_to_keys(key_sums, ds, includes, width_, queries);
     scatter_to_keys(value_sums, p, includes, value_width_, cotangents);
     if (p_.inputs.bias && quad.is_owned) add_to_bias(quad);
@@ -173,7 +146,7 @@ class QuadBackwardWorker {
   }
 
   void end_cell(const Side& side) {
-    if (!p_.inputs.bias && !p_.inputs.sinks) return;
+    if (!p_.inputs.bias && !p_.inputs.sinks && p_.additional == 0) return;
     const Strip& strip = walk_.strip();
     const int lead = strips_.lead();
     const int64_t end = side.first + strips_.quad()[lead], length = strips_.cell_length();
@@ -181,15 +154,19 @@ class QuadBackwardWorker {
     const int64_t cell = strip.first_cell + side.first / length, sharing = p_.heads_per_kv_head();
     for (int64_t i = 0; i < sharing; ++i) {
       const int64_t head = walk_.first_head() + i;
-      if (p_.inputs.bias) bias_gradients_[i].collect(cell_sums_.bias(head, cell));
-      if (p_.inputs.sinks) cell_sums_.sink(head, cell) = std::exchange(sink_gradients_[i], 0);
+      if (p_.inputs.bias) bias_gradients_[i].collect(cell_sums_.bias.share(head, cell));
+      if (p_.inputs.sinks)
+        *cell_sums_.sinks.share(head, cell) = std::exchange(sink_gradients_[i], 0);
     }
+    if (p_.additional == 0) return;
+    walk_.ring().collect_additional(
+        cell_sums_.additional.share(walk_.first_head() / sharing, cell));
   }
 
   const LocalBackward& call_;
   const LocalAttention& p_;
   const Strips& strips_;
-  CellSums& cell_sums_;
+  HeadGradients& cell_sums_;
   const int64_t width_, value_width_;
   QuadWalk walk_;
 
@@ -204,9 +181,9 @@ class QuadBackwardWorker {
 
 inline void quad_backward(const LocalBackward& call, const Workers& workers) {
   const Strips strips(call.problem, true, kRun, workers.threads());
-  CellSums cell_sums(call.problem, strips);
+  HeadGradients cell_sums(call.problem, strips);
   for_each_strip(strips, workers, [&] { return QuadBackwardWorker(call, strips, cell_sums); });
-  cell_sums.add_up(call.gradients, workers);
+  cell_sums.store(call.problem, call.gradients, workers);
 }
 
 }  // namespace jax_attn::cpu::JAX_ATTN_ISA

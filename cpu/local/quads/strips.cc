@@ -13,6 +13,8 @@ namespace {
 // With larger windows the wide tiles waste little, and read each key less often. In a video a
 // quad's keys no longer stay in the cache.
 constexpr int64_t kMostKeys = 81;
+// Every quad multiplies all additional keys, which the wide tiles do with no waste.
+constexpr int64_t kMostAdditional = 16;
 // These bound the scratch: each cell has a gradient of the bias, and each key in the ring four
 // rows.
 constexpr int64_t kMostBiasEntries = 4096, kMostDims = 1024;
@@ -20,7 +22,8 @@ constexpr int64_t kMostBiasEntries = 4096, kMostDims = 1024;
 constexpr int64_t kRingBytes = 512 << 10;  // to stay in a second-level cache
 constexpr int64_t kCellQueries = 128;
 
-constexpr char kFeatures[] = JAX_ATTN_PLAIN "bias sinks ";
+constexpr char kFeatures[] =
+    JAX_ATTN_PLAIN "bias sinks token_mask additional_keys additional_values additional_mask ";
 
 // Queries and keys are the same tokens, from the grid's origin on.
 bool attends_to_itself(const LocalAttention& p) {
@@ -44,7 +47,7 @@ bool suits_quads(const LocalAttention& p) {
   return has_only(kFeatures, p) && p.keys[0] == 1 && p.key_count() > 0 &&
          double(window_span(p.rules[1])) * window_span(p.rules[2]) <= kMostKeys &&
          (!p.inputs.bias || has_small_bias) && p.head_dim + p.value_dim <= kMostDims &&
-         attends_to_itself(p);
+         p.additional <= kMostAdditional && attends_to_itself(p);
 }
 
 Strips::Strips(const LocalAttention& problem, bool is_backward, int run, int64_t threads)

@@ -25,7 +25,8 @@ using Pair = std::array<int64_t, 2>;
 // Whether the quad kernels can run a call, and are the faster. All passes get the same answer.
 bool suits_quads(const LocalAttention& problem);
 inline bool suits_quads(const Product& call) {
-  return call.spans[0] == 1 && suits_quads(call.problem);
+  // A line of slots is one copy, which cannot leave out a masked key.
+  return call.spans[0] == 1 && !call.problem.data.token_mask && suits_quads(call.problem);
 }
 
 // A quad along one axis.

@@ -16,7 +16,8 @@ class QuadTangentWorker {
       : call_(call),
         p_(call.problem),
         tangents_(call.tangents),
-        moves_logits_(tangents_.query || tangents_.key || tangents_.bias || tangents_.sinks),
+        moves_logits_(tangents_.query || tangents_.key || tangents_.additional_keys ||
+                      tangents_.bias || tangents_.sinks),
         value_width_(padded(p_.value_dim)),
         walk_(p_, strips, nullptr, &tangents_),
         queries_(kQuad * padded(p_.head_dim)),
@@ -80,7 +81,7 @@ class QuadTangentWorker {
     } else {
       clear_vectors(sums, kQuad * value_width_);
     }
-    if (tangents_.value) {
+    if (walk_.tangent_ring().has_values()) {
       gather(quad, walk_.tangent_ring(), weights, other_sums_.data());
       add_row(other_sums_.data(), kQuad * value_width_, sums);
     }
@@ -90,11 +91,9 @@ class QuadTangentWorker {
   // tS = scale * (tQ K' + Q tK') + the bias's tangent
   JAX_ATTN_INLINE void compute_logit_tangents(const Quad& quad, unsigned seeing) {
     float* const changes = changes_.data();
-    if (tangents_.bias) {
-      copy_bias_tangent(quad);
-    } else {
-      clear_vectors(changes, quad.keys.pairs());
-    }
+    const int biased = tangents_.bias ? quad.keys_in_lines() * kQuad : 0;
+    if (tangents_.bias) copy_bias_tangent(quad);
+    clear_vectors(changes + biased, quad.keys.pairs() - biased);
     const auto add = [=, scale = p_.score.scale](int at, Floats products) {
       add_to(changes + at, products * scale);
     };
@@ -102,7 +101,8 @@ class QuadTangentWorker {
       load_quad(quad, seeing, p_.element, tangents_.query, p_.head_dim, query_tangents_.data());
       dot_quad(query_tangents_.data(), walk_.ring().key_planes(), quad.keys, add);
     }
-    if (tangents_.key) dot_quad(queries_.data(), walk_.tangent_ring().key_planes(), quad.keys, add);
+    const Ring& ring = walk_.tangent_ring();
+    if (ring.has_keys()) dot_quad(queries_.data(), ring.key_planes(), quad.keys, add);
   }
 
   void copy_bias_tangent(const Quad& quad) {

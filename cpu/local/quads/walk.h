@@ -18,11 +18,12 @@ struct Quad : QuadRows {
   int64_t member;    // among those that share the key head
   unsigned present;  // lanes
   bool is_owned;
-  QuadKeys keys;         // line after line, each filled up to whole runs
+  QuadKeys keys;         // line after line and then the additional ones, each in whole runs
   const float* pattern;  // for each pair, its bias or 0, and -inf if it does not attend
 
   int lines() const { return down->keys.size(); }
   int pairs_per_line() const { return padded(across->keys.size() * kQuad); }
+  int keys_in_lines() const { return lines() * pairs_per_line() / kQuad; }
 };
 
 class QuadWalk {
@@ -34,14 +35,19 @@ class QuadWalk {
         strips_(strips),
         lead_(strips.lead()),
         sharing_(p.heads_per_kv_head()),
+        additional_(round_up(p.additional, kRun)),
         ring_(p, strips, p.inputs, gradients),
         pattern_(most_pairs()),
+        masked_pattern_(most_pairs()),
         pattern_places_(padded(most_pairs() / kQuad)),
         row_offsets_(pattern_places_.size()),
         plane_offsets_(pattern_places_.size()) {
     if (tangents) tangent_ring_.emplace(p, strips, *tangents, nullptr);
     for (int64_t i = 0; p.inputs.bias && i < sharing_; ++i) biases_.emplace_back(p, strips);
-    for (int lane = 0; lane < kQuad; ++lane) lane_rows_[lane] = strips.token_offset(lane) * p.heads;
+    for (int lane = 0; lane < kQuad; ++lane) {
+      lane_tokens_[lane] = strips.token_offset(lane);
+      lane_rows_[lane] = lane_tokens_[lane] * p.heads;
+    }
   }
 
   const Ring& ring() const { return ring_; }
@@ -49,7 +55,9 @@ class QuadWalk {
   const Ring& tangent_ring() const { return *tangent_ring_; }
   const Strip& strip() const { return strip_; }
   int64_t first_head() const { return strip_.example * p_.heads + strip_.kv_head * sharing_; }
-  int64_t most_pairs() const { return strips_.halo()[kDown] * strips_.halo()[kAcross] * kQuad; }
+  int64_t most_pairs() const {
+    return (strips_.halo()[kDown] * strips_.halo()[kAcross] + additional_) * kQuad;
+  }
 
   // Calls visit(quad) for each quad and query head, and passed(side) after each step along the
   // lead axis.
@@ -99,6 +107,16 @@ class QuadWalk {
     const int64_t first = (a.token + b.token) * p_.heads + strip_.kv_head * sharing_ + quad.member;
     JAX_ATTN_UNROLL
     for (int lane = 0; lane < kQuad; ++lane) quad.rows[lane] = first + lane_rows_[lane];
+    if (p_.data.token_mask) quad.present = real_lanes(a.token + b.token, quad.present);
+  }
+
+  __attribute__((noinline)) unsigned real_lanes(int64_t first, unsigned present) const {
+    unsigned real = 0;
+    for (int lane = 0; lane < kQuad; ++lane) {
+      if (present >> lane & 1)
+        real |= (p_.data.token_mask[first + lane_tokens_[lane]] != 0) << lane;
+    }
+    return real;
   }
 
   // `first` is the place of its first key in the ring.
@@ -106,15 +124,31 @@ class QuadWalk {
     const Kind kind{quad.down->kind, quad.across->kind, biases_.empty() ? 0 : quad.member};
     if (std::exchange(pattern_kind_, kind) != kind) write_pattern(quad);
     const int32_t size = ring_.size(), row_size = ring_.row_size();
-    const int count = quad.lines() * quad.pairs_per_line() / kQuad;
+    const int in_lines = quad.keys_in_lines(), count = in_lines + additional_;
     for (int j = 0; j < count; j += kWidth) {
-      Ints places = load_ints(&pattern_places_[j]) + first;
+      const Ints own = load_ints(&pattern_places_[j]);
+      Ints places = own + first;
       places = places < size ? places : places - size;
+      places = own < size ? places : own;  // an additional key stays where it is
       store_ints(&row_offsets_[j], places * row_size);
       store_ints(&plane_offsets_[j], places * kPlaneDims);
     }
     quad.keys = {ring_.rows(), row_offsets_.data(), plane_offsets_.data(), count};
-    quad.pattern = pattern_.data();
+    quad.pattern = p_.data.token_mask ? mask_pattern(in_lines) : pattern_.data();
+  }
+
+  __attribute__((noinline)) const float* mask_pattern(int in_lines) const {
+    const float *const pattern = pattern_.data(), *const mask = ring_.mask_plane();
+    const int32_t* const offsets = plane_offsets_.data();
+    float* const masked = masked_pattern_.data();
+    for (int j = 0; j < in_lines; j += kRun) {
+      const Floats own = load(pattern + j * kQuad);
+      store(masked + j * kQuad, load(mask + offsets[j]) == 0 ? own : splat(-kInfinity));
+    }
+    for (int j = in_lines, count = in_lines + additional_; j < count; j += kRun) {
+      store(masked + j * kQuad, load(pattern + j * kQuad));
+    }
+    return masked;
   }
 
   // A line is filled up with copies of its last key, which no lane sees.
@@ -141,13 +175,20 @@ class QuadWalk {
         std::memcpy(places + at / kQuad, &run_places, kRun * sizeof(int32_t));
       }
     }
+    const uint8_t* const real = p_.data.additional_mask;
+    for (int j = 0, at = quad.keys_in_lines(); j < additional_; ++j, ++at) {
+      const bool is_seen = j < p_.additional && (!real || real[strip_.example * p_.additional + j]);
+      std::fill_n(pattern + at * kQuad, kQuad, is_seen ? 0 : -kInfinity);
+      places[at] = ring_.size() + lesser(j, p_.additional - 1);
+    }
   }
 
   const LocalAttention& p_;
   const Strips& strips_;
   const int lead_;
   const int64_t sharing_;
-  int64_t lane_rows_[kQuad];  // from the first lane's
+  const int additional_;                           // keys, filled up to whole runs
+  int64_t lane_tokens_[kQuad], lane_rows_[kQuad];  // from the first lane's
   Strip strip_;
   Ring ring_;
   std::optional<Ring> tangent_ring_;
@@ -156,7 +197,7 @@ class QuadWalk {
   // Quads of one kind share these. Places are from the first key's, before the ring wraps.
   using Kind = std::tuple<int32_t, int32_t, int64_t>;
   Kind pattern_kind_;
-  Scratch pattern_;
+  Scratch pattern_, masked_pattern_;
   std::vector<int32_t> pattern_places_;
 
   std::vector<int32_t> row_offsets_, plane_offsets_;
