@@ -28,12 +28,24 @@ struct SelfReferential {
   JAX_ATTN_INLINE int64_t rate_column() const { return output_dim + 2 * dim; }
   JAX_ATTN_INLINE int64_t columns() const { return rate_column() + kRates; }
 
-  // A step adds outer(key, change) to the matrix. Its row of the residuals is
-  // query | key | change | rates, which is enough to undo, replay and differentiate it.
-  JAX_ATTN_INLINE int64_t residual_key() const { return dim; }
-  JAX_ATTN_INLINE int64_t residual_change() const { return 2 * dim; }
-  JAX_ATTN_INLINE int64_t residual_rates() const { return 2 * dim + columns(); }
-  JAX_ATTN_INLINE int64_t residual_width() const { return residual_rates() + kRates; }
+  // A step adds outer(key, change) to the matrix. Its row of the residuals is enough to undo,
+  // replay and differentiate it:
+  //
+  //   query | key | rates | change of q | change of k | change of beta | change of y
+  //
+  // Each part is filled up with zeros to whole *fours* of floats, and places are counted in those.
+  JAX_ATTN_INLINE int64_t residual_key() const { return (dim + 3) >> 2; }
+  JAX_ATTN_INLINE int64_t residual_rates() const { return 2 * residual_key(); }
+  JAX_ATTN_INLINE int64_t residual_change() const { return residual_rates() + 1; }
+  JAX_ATTN_INLINE int64_t residual_output() const { return 4 * residual_key() + 2; }
+  JAX_ATTN_INLINE int64_t residual_fours() const {
+    return residual_output() + ((output_dim + 3) >> 2);
+  }
+
+  // With 16-bit activations a four is packed into three words, as packed_four.h says.
+  JAX_ATTN_INLINE bool packs_residuals() const { return element != Element::kFloat32; }
+  JAX_ATTN_INLINE int words_per_four() const { return packs_residuals() ? 3 : 4; }
+  JAX_ATTN_INLINE int64_t residual_width() const { return residual_fours() * words_per_four(); }
 };
 
 struct SelfReferentialForward {

@@ -10,8 +10,7 @@
 // The last line waits for the sweeps of the step before, so each matrix is swept once a step.
 #pragma once
 
-#include "cpu/self_referential/matrix.h"
-#include "cpu/self_referential/sequence.h"
+#include "cpu/self_referential/residuals.h"
 #include "cpu/workers.h"
 
 namespace jax_attn::cpu::JAX_ATTN_ISA {
@@ -71,9 +70,8 @@ class RecurrenceBackwardWorker {
   static constexpr int64_t kNoStep = -1;
 
   void load_update(const Sequence& sequence, int64_t t) {
-    const float* residuals = call_.saved.residuals + sequence.residual_offset(t);
-    load_row<Float32>(residuals, p_.residual_key(), p_.dim, key_);
-    load_row<Float32>(residuals, p_.residual_change(), p_.columns(), change_);
+    residuals_.read(call_.saved.residuals + sequence.residual_offset(t), query_, key_, rates_,
+                    change_);
   }
 
   // A reset cannot be undone, so the matrix that it discarded is rebuilt from the residuals.
@@ -124,14 +122,14 @@ class RecurrenceBackwardWorker {
   }
 
   void undo_step(const Sequence& sequence, int64_t t, int64_t later) {
-    const float* residuals = call_.saved.residuals + sequence.residual_offset(t);
-    const float* rates = residuals + p_.residual_rates();
     load_update(sequence, t);
-    load_row<Float32>(residuals, 0, p_.dim, query_);
+    spread_rates(p_, rates_, column_rates_);
 
     sweep_cotangent();
-    for (int64_t c = 0; c < matrix_.width(); c += kWidth) {
-      store(d_response_ + c, load(d_change_ + c) * by_block(p_, c, rates));
+    const float *const d_change = d_change_, *const column_rates = column_rates_;
+    float* const d_response = d_response_;
+    for (int64_t c = 0, width = matrix_.width(); c < width; c += kWidth) {
+      store(d_response + c, load(d_change + c) * load(column_rates + c));
     }
     sweep_matrix();
     store_input_gradient(sequence, later);
@@ -148,7 +146,7 @@ class RecurrenceBackwardWorker {
              d_projection_);
     through_softmax(query_, d_query_, d_projection_ + p_.query_column());
     through_softmax(key_, d_key_, d_projection_ + p_.key_column());
-    through_sigmoid(rates, d_projection_ + p_.rate_column());
+    through_sigmoid(rates_, d_projection_ + p_.rate_column());
   }
 
   void through_softmax(const float* result, const float* cotangent, float* to) const {
@@ -183,7 +181,7 @@ class RecurrenceBackwardWorker {
     const float *probe = probe_, *x = input_, *key = key_, *change = change_;
     const float *d_response = d_response_, *d_projection = d_projection_;
     float* d_change = d_change_;
-    std::fill_n(d_change, width, 0.0f);
+    clear_vectors(d_change, width);
     cotangent_.sweep([&](int64_t row, Floats* band) {
       Floats probes[kBand], inputs[kBand], keys[kBand], d_keys[kBand] = {};
       JAX_ATTN_UNROLL
@@ -242,6 +240,9 @@ class RecurrenceBackwardWorker {
   Row input_{p_.dim}, query_{p_.dim}, key_{p_.dim}, probe_{p_.dim}, change_{p_.columns()};
   Row d_input_{p_.dim}, d_query_{p_.dim}, d_key_{p_.dim};
   Row d_change_{p_.columns()}, d_response_{p_.columns()}, d_projection_{p_.columns()};
+  Row column_rates_{p_.columns()};
+  float rates_[kRates];
+  Residuals residuals_{p_};
   RowSums d_input_sums_{p_.dim}, d_probe_sums_{p_.dim}, d_key_sums_{p_.dim};
 };
 

@@ -5,29 +5,11 @@
 // update which that product misses has rank 1, and is added to it afterwards.
 #pragma once
 
-#include "cpu/self_referential/matrix.h"
-#include "cpu/self_referential/sequence.h"
+#include "cpu/self_referential/residuals.h"
 #include "cpu/simd/math.h"
 #include "cpu/workers.h"
 
 namespace jax_attn::cpu::JAX_ATTN_ISA {
-
-// `logits` may be read, and `to` is zeroed, up to a whole vector.
-inline void softmax(const float* logits, int64_t size, float* to) {
-  const auto logits_at = [&](int64_t i) {
-    return lane_indices() < int32_t(size - i) ? load(logits + i) : splat(-kInfinity);
-  };
-  Floats row_maxima = splat(-kInfinity), totals{};
-  for (int64_t i = 0; i < size; i += kWidth) row_maxima = maximum(logits_at(i), row_maxima);
-  const float row_max = max_lane(row_maxima);
-  for (int64_t i = 0; i < size; i += kWidth) {
-    const Floats weights = exp_nonpositive(logits_at(i) - row_max);
-    store(to + i, weights);
-    totals += weights;
-  }
-  const float inverse = 1 / sum_lanes(totals);
-  for (int64_t i = 0; i < size; i += kWidth) store(to + i, load(to + i) * inverse);
-}
 
 class RecurrenceForwardWorker {
  public:
@@ -85,31 +67,55 @@ class RecurrenceForwardWorker {
 
   // On entry `projection_` is x_t W, and on return the same for the next real step.
   void step(const Sequence& sequence, int64_t t) {
-    store_row(p_.element, projection_, p_.output_dim, call_.results.y,
-              sequence.row(t) * p_.output_dim);
-    softmax(projection_ + p_.query_column(), p_.dim, query_);
-    softmax(projection_ + p_.key_column(), p_.dim, key_);
+    softmaxes();
     alignas(64) float rates[kWidth];
     store(rates, sigmoid(load(projection_ + p_.rate_column())));
+    spread_rates(p_, rates, column_rates_);
+    store_row(p_.element, projection_, p_.output_dim, call_.results.y,
+              sequence.row(t) * p_.output_dim);
     for (int64_t i = 0; i < p_.dim; i += kWidth)
       store(probe_ + i, load(query_ + i) - load(key_ + i));
 
     sweep();
 
     const float overlap = dot(next_input_, key_, padded(p_.dim));
-    for (int64_t c = 0; c < matrix_.width(); c += kWidth) {
-      const Floats change = load(response_ + c) * by_block(p_, c, rates);
-      store(pending_change_ + c, change);
-      add_to(projection_ + c, overlap * change);
+    const float *const response = response_, *const column_rates = column_rates_;
+    float *const changes = pending_change_, *const projection = projection_;
+    for (int64_t c = 0, width = matrix_.width(); c < width; c += kWidth) {
+      const Floats change = load(response + c) * load(column_rates + c);
+      store(changes + c, change);
+      add_to(projection + c, overlap * change);
     }
     std::swap(key_, pending_key_);
 
-    if (!call_.results.residuals) return;
-    float* residuals = call_.results.residuals + sequence.residual_offset(t);
-    store_row<Float32>(query_, p_.dim, residuals, 0);
-    store_row<Float32>(pending_key_, p_.dim, residuals, p_.residual_key());
-    store_row<Float32>(pending_change_, p_.columns(), residuals, p_.residual_change());
-    std::copy_n(rates, kRates, residuals + p_.residual_rates());
+    if (float* residuals = call_.results.residuals) {
+      residuals_.write(query_, pending_key_, rates, changes,
+                       residuals + sequence.residual_offset(t));
+    }
+  }
+
+  // Both at once, so that the steps of one fill the other's waits.
+  JAX_ATTN_INLINE void softmaxes() {
+    const int64_t dim = p_.dim;
+    const float* const logits[] = {projection_ + p_.query_column(), projection_ + p_.key_column()};
+    float* const results[] = {query_, key_};
+    const auto for_each_vector = [=](auto visit) {
+      for (int64_t i = 0; i < dim; i += kWidth) visit(0, i), visit(1, i);
+    };
+    const auto logits_at = [=](int which, int64_t i) {
+      return lane_indices() < int32_t(dim - i) ? load(logits[which] + i) : splat(-kInfinity);
+    };
+    Floats maxima[] = {splat(-kInfinity), splat(-kInfinity)}, totals[2] = {};
+    for_each_vector([&](int w, int64_t i) { maxima[w] = maximum(logits_at(w, i), maxima[w]); });
+    const float shifts[] = {max_lane(maxima[0]), max_lane(maxima[1])};
+    for_each_vector([&](int w, int64_t i) {
+      const Floats weights = exp_nonpositive(logits_at(w, i) - shifts[w]);
+      store(results[w] + i, weights);
+      totals[w] += weights;
+    });
+    const float inverses[] = {1 / sum_lanes(totals[0]), 1 / sum_lanes(totals[1])};
+    for_each_vector(
+        [&](int w, int64_t i) { store(results[w] + i, load(results[w] + i) * inverses[w]); });
   }
 
   // W += outer(pending key, pending change); response = probe W; projection = next input W.
@@ -117,8 +123,8 @@ class RecurrenceForwardWorker {
     const int64_t width = matrix_.width();
     const float *key = pending_key_, *change = pending_change_, *probe = probe_, *x = next_input_;
     float *response = response_, *projection = projection_;
-    std::fill_n(response, width, 0.0f);
-    std::fill_n(projection, width, 0.0f);
+    clear_vectors(response, width);
+    clear_vectors(projection, width);
     matrix_.sweep([&](int64_t row, Floats* band) {
       Floats keys[kBand], probes[kBand], inputs[kBand];
       JAX_ATTN_UNROLL
@@ -148,6 +154,8 @@ class RecurrenceForwardWorker {
   Row next_input_{p_.dim}, query_{p_.dim}, key_{p_.dim}, pending_key_{p_.dim};
   Row probe_{p_.dim};  // q - k
   Row projection_{p_.columns()}, response_{p_.columns()}, pending_change_{p_.columns()};
+  Row column_rates_{p_.columns()};
+  Residuals residuals_{p_};
 };
 
 inline void self_referential_forward(const SelfReferentialForward& call, const Workers& workers) {

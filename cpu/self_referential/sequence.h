@@ -65,13 +65,14 @@ class Sequence {
   int64_t item_, first_token_;
 };
 
-// For the vector of columns that starts at `column`: each lane's choice among one value per block.
-JAX_ATTN_INLINE Floats by_block(const SelfReferential& p, int64_t column, const float* values) {
-  const Ints columns = lane_indices() + int32_t(column);
-  Floats chosen = splat(values[3]);
-  chosen = columns < int32_t(p.rate_column()) ? splat(values[2]) : chosen;
-  chosen = columns < int32_t(p.key_column()) ? splat(values[1]) : chosen;
-  return columns < int32_t(p.query_column()) ? splat(values[0]) : chosen;
+// Gives each column the rate of its block. `to` has room for a whole vector from any column.
+JAX_ATTN_INLINE void spread_rates(const SelfReferential& p, const float* rates, float* to) {
+  const int64_t edges[] = {0, p.query_column(), p.key_column(), p.rate_column(), p.columns()};
+  for (int block = 0; block < kRates; ++block) {
+    for (int64_t c = edges[block]; c < edges[block + 1]; c += kWidth) {
+      store(to + c, splat(rates[block]));
+    }
+  }
 }
 
 }  // namespace jax_attn::cpu::JAX_ATTN_ISA

@@ -30,13 +30,7 @@ class RecurrenceBackward {
     cotangent_.store(call_.gradients.weights);
     cotangent_.load(call_.cotangents.final_state);
     matrix_.load(call_.saved.final_state);
-    s_.walk([&](float* inputs, int t) { fetch_residuals({s_, inputs}, t); },
-            [&](float* inputs, int t, auto take) {
-              const Step step(s_, inputs);
-              take({step.x, p_.inputs.x, s_.entry(t) * p_.dim, s_.dim(), s_.rows()});
-              take({step.d_y, call_.cotangents.y, s_.entry(t) * p_.output_dim, s_.outputs(),
-                    output_columns()});
-            },
+    s_.walk([&](float* inputs, int t, auto take) { list_inputs({s_, inputs}, t, take); },
             [&](float* inputs, int t, bool is_real, bool resets) {
               is_real ? undo({s_, inputs}, t)
                       : s_.clear_activations(call_.gradients.x, s_.entry(t) * p_.dim, s_.dim());
@@ -75,17 +69,21 @@ class RecurrenceBackward {
 
   JAX_ATTN_DEVICE int output_columns() const { return s_.plan.columns() - s_.plan.output_column(); }
 
-  JAX_ATTN_DEVICE void fetch_residuals(const Step& step, int t) const {
-    const float *residuals = call_.saved.residuals + s_.residual_offset(t),
-                *change = residuals + p_.residual_change();
-    const int dim = s_.dim(), width = s_.plan.width;
-    s_.fetch(step.query, residuals, dim, s_.rows());
-    s_.fetch(step.key, residuals + p_.residual_key(), dim, s_.rows());
-    s_.fetch(step.rates, residuals + p_.residual_rates(), kRates, kRates);
-    s_.fetch(step.change, change + p_.query_column(), dim, width);
-    s_.fetch(step.change + width, change + p_.key_column(), dim, width);
-    s_.fetch(step.change + s_.plan.rate_column(), change + p_.rate_column(), kRates, kRates);
-    s_.fetch(step.change + s_.plan.output_column(), change, s_.outputs(), output_columns());
+  template <class Take>
+  JAX_ATTN_DEVICE void list_inputs(const Step& step, int t, Take take) const {
+    const float* row = call_.saved.residuals + s_.residual_offset(t);
+    const int fours = s_.plan.width / 4, words = fours * p_.words_per_four();
+    // The query and the key. Unrolled, they take a register more than there is.
+#pragma unroll 1
+    for (int i = 0; i < 2; ++i) {
+      take(Residuals{step.query + i * s_.rows(), row + i * words, fours, s_.rows() / 4});
+    }
+    // The change follows the rates, here as there.
+    take(Residuals{step.rates, row + 2 * words, static_cast<int>(p_.residual_fours()) - 2 * fours,
+                   1 + s_.plan.columns() / 4});
+    take(Activations{step.x, p_.inputs.x, s_.entry(t) * p_.dim, s_.dim(), s_.rows()});
+    take(Activations{step.d_y, call_.cotangents.y, s_.entry(t) * p_.output_dim, s_.outputs(),
+                     output_columns()});
   }
 
   JAX_ATTN_DEVICE void undo(const Step& step, int t) {
@@ -215,13 +213,12 @@ class RecurrenceBackward {
     s_.for_each_slab([&](int slab) {
       const OwnColumns own = s_.own_columns(slab);
       matrix_.update(slab, [&](Cell& w, int band) {
+        if (first_row(band) >= s_.dim() || own.count <= 0) return;
 #pragma unroll 1
         for (int t = begin; t < end; ++t) {
-          const float* residuals = call_.saved.residuals + s_.residual_offset(t);
-          const float *key = residuals + p_.residual_key() + first_row(band),
-                      *change = residuals + p_.residual_change() + own.first;
-          w.add_outer(Four::of([&](int i) { return first_row(band) + i < s_.dim() ? key[i] : 0; }),
-                      Four::of([&](int i) { return i < own.count ? change[i] : 0; }));
+          const float* row = call_.saved.residuals + s_.residual_offset(t);
+          w.add_outer(load_residuals(p_, row, (s_.plan.width + first_row(band)) / 4),
+                      load_residuals(p_, row, s_.residual_change(slab)));
         }
       });
     });

@@ -18,19 +18,19 @@ class RecurrenceForward {
   JAX_ATTN_DEVICE void run() {
     s_.clear(activation(0), 2 * s_.rows());
     matrix_.load(p_.inputs.state ? p_.inputs.state : p_.inputs.weights);
-    s_.walk([](float*, int) {},
-            [&](float* x, int t, auto take) {
-              take({x, p_.inputs.x, s_.entry(t) * p_.dim, s_.dim(), s_.rows()});
-            },
-            [&](const float* x, int t, bool is_real, bool resets) {
-              if (resets) matrix_.load(p_.inputs.weights);
-              if (!is_real) return skip(t);
-              project(x, t);
-              __syncthreads();
-              s_.template share_jobs<3>([&](int job) { job < 2 ? softmax(job, t) : sigmoid(t); });
-              __syncthreads();
-              update(t);
-            });
+    s_.walk(
+        [&](float* x, int t, auto take) {
+          take(Activations{x, p_.inputs.x, s_.entry(t) * p_.dim, s_.dim(), s_.rows()});
+        },
+        [&](const float* x, int t, bool is_real, bool resets) {
+          if (resets) matrix_.load(p_.inputs.weights);
+          if (!is_real) return skip(t);
+          project(x, t);
+          __syncthreads();
+          s_.template share_jobs<3>([&](int job) { job < 2 ? softmax(job, t) : sigmoid(); });
+          __syncthreads();
+          update(t);
+        });
     matrix_.store(call_.results.final_state);
   }
 
@@ -55,17 +55,17 @@ class RecurrenceForward {
   }
 
   // Eight lanes have each total, so one store does for four columns.
-  JAX_ATTN_DEVICE static void store_columns(Element element, void* array, int64_t row,
-                                            const OwnColumns& own, const Four& totals) {
+  JAX_ATTN_DEVICE void store_y(int t, const OwnColumns& own, const Four& totals) const {
     if (quad() >= min(own.count, 4)) return;
-    store_element(element, array, row + own.first + quad(), totals.pick(quad()));
+    store_element(p_.element, call_.results.y, y_offset(t) + own.first + quad(),
+                  totals.pick(quad()));
   }
 
   JAX_ATTN_DEVICE void project(const float* x, int t) {
     s_.for_each_slab([&](int slab) {
       const Four totals = matrix_.times(slab, [&](int row) { return Four::load(x + row); });
       if (first_column(slab) >= s_.plan.output_column()) {
-        store_columns(p_.element, call_.results.y, y_offset(t), s_.own_columns(slab), totals);
+        store_y(t, s_.own_columns(slab), totals);
       } else if (quad() == 0) {
         totals.store(logits() + first_column(slab));
       }
@@ -97,18 +97,13 @@ class RecurrenceForward {
     s_.for_each_four([&](int at) {
       const Four four = Four::load(weights + at) * normaliser;
       four.store(weights + at);
-      unrolled<4>([&](int i) {
-        if (saves(kQuery) && at + i < s_.dim())
-          residuals(t)[which * p_.residual_key() + at + i] = four.x[i];
-      });
+      if (saves(kQuery)) store_residuals(p_, residuals(t), (which * s_.plan.width + at) / 4, four);
     });
   }
 
-  JAX_ATTN_DEVICE void sigmoid(int t) const {
+  JAX_ATTN_DEVICE void sigmoid() const {
     if (lane() >= kRates) return;
-    const float rate = __fdividef(1, 1 + expf(-logits()[s_.plan.rate_column() + lane()]));
-    activation(2)[lane()] = rate;
-    if (saves(kRate)) residuals(t)[p_.residual_rates() + lane()] = rate;
+    activation(2)[lane()] = __fdividef(1, 1 + expf(-logits()[s_.plan.rate_column() + lane()]));
   }
 
   JAX_ATTN_DEVICE void update(int t) {
@@ -120,9 +115,11 @@ class RecurrenceForward {
       const Four change = response * activation(2)[own.block];
       matrix_.update(slab,
                      [&](Cell& cell, int band) { cell.add_outer(key(first_row(band)), change); });
-      if (saves(own.block)) {
-        store_columns(Element::kFloat32, residuals(t), p_.residual_change(), own, change);
-      }
+      // Eight lanes have the change. One stores it, and beside beta's another stores the rates.
+      if (!saves(own.block) || own.count <= 0 || quad() > (own.block == kRate)) return;
+      const bool has_rates = quad() == 1;
+      store_residuals(p_, residuals(t), has_rates ? s_.plan.width / 2 : s_.residual_change(slab),
+                      has_rates ? Four::load(activation(2)) : change);
     });
   }
 

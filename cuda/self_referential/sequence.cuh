@@ -5,8 +5,8 @@
 
 #include "cuda/copies.cuh"
 #include "cuda/self_referential/activations.cuh"
-#include "cuda/self_referential/cell.cuh"
 #include "cuda/self_referential/kernels.h"
+#include "cuda/self_referential/residuals.cuh"
 
 namespace jax_attn::cuda {
 
@@ -23,6 +23,13 @@ struct Activations {
   float* to;
   const void* array;
   int64_t first;
+  int count, padded;
+};
+
+// The same for `count` fours of the residuals, with zeros up to `padded` fours.
+struct Residuals {
+  float* to;
+  const float* from;
   int count, padded;
 };
 
@@ -74,6 +81,13 @@ class Sequence {
     return {kOutput, first_output() + output, outputs() - output};
   }
 
+  // Which four of a step's residuals has the change of those columns. As many floats come before
+  // the change as columns come before y.
+  JAX_ATTN_DEVICE int residual_change(int slab) const {
+    const int at = first_column(slab);
+    return (plan.output_column() + at + (at < plan.output_column() ? 0 : first_output())) / 4;
+  }
+
   template <class Body>
   JAX_ATTN_DEVICE void for_each_slab(Body body) const {
     if constexpr (kBands != kAnyBands) {
@@ -122,25 +136,11 @@ class Sequence {
     return vectors() + 2 * plan.chunk * plan.step_floats;
   }
 
-  // A warp starts to copy `count` floats into a buffer of inputs, and zeros up to `padded`.
-  JAX_ATTN_DEVICE void fetch(float* to, const float* from, int count, int padded) const {
-#pragma unroll 1
-    for (int i = lane(); i < padded; i += kLanes) {
-      if (vectors_on_chip()) {
-        start_copy<float>(to + i, from + i, i < count);
-      } else {
-        to[i] = i < count ? from[i] : 0;
-      }
-    }
-  }
-
   // Calls `step(inputs, t, is_real, resets)` on the whole block for each step in turn. A chunk of
-  // steps earlier, one warp is asked to `fetch_step(inputs, t)`, for float32 arrays. It also
-  // fetches what `list_activations(inputs, t, take)` names, by calling `take` with each
-  // `Activations`.
-  template <class FetchStep, class ListActivations, class Step>
-  JAX_ATTN_DEVICE void walk(FetchStep fetch_step, ListActivations list_activations,
-                            Step step) const {
+  // steps earlier, one warp fetches what `list_inputs(inputs, t, take)` names, by calling `take`
+  // with `Activations` or `Residuals`.
+  template <class ListInputs, class Step>
+  JAX_ATTN_DEVICE void walk(ListInputs list_inputs, Step step) const {
     const int length = static_cast<int>(p.length), chunk = plan.chunk;
     const auto time = [&](int i) { return kReversed ? length - 1 - i : i; };
     const auto inputs = [&](int i) { return vectors() + (i & (2 * chunk - 1)) * plan.step_floats; };
@@ -155,7 +155,7 @@ class Sequence {
         if (i >= 0 && p.element != Element::kFloat32) {
 #pragma unroll 1
           for (int j = i + warp(); j < min(i + chunk, length); j += plan.warps) {
-            list_activations(inputs(j), time(j), [&](const Activations& a) { widen_in_place(a); });
+            list_inputs(inputs(j), time(j), [&](const auto& input) { widen_in_place(input); });
           }
         }
         __syncthreads();
@@ -165,8 +165,7 @@ class Sequence {
         if (array && next + lane() / 2 < end) coming_flag = array[token(time(next + lane() / 2))];
 #pragma unroll 1
         for (int j = next + warp(); j < end; j += plan.warps) {
-          fetch_step(inputs(j), time(j));
-          list_activations(inputs(j), time(j), [&](const Activations& a) { fetch_activations(a); });
+          list_inputs(inputs(j), time(j), [&](const auto& input) { fetch(input); });
         }
       }
       if (i >= 0) step(inputs(i), time(i), flags & 1, flags & 2);
@@ -174,9 +173,31 @@ class Sequence {
   }
 
  private:
-  JAX_ATTN_DEVICE void fetch_activations(const Activations& a) const {
+  // Starts to copy a float into a buffer of inputs, or a zero unless it `exists`.
+  JAX_ATTN_DEVICE void fetch(float* to, const float* from, bool exists) const {
+    if (vectors_on_chip()) return start_copy<float>(to, from, exists);
+    *to = exists ? *from : 0;
+  }
+
+  JAX_ATTN_DEVICE void fetch(const Residuals& r) const {
+    if (!p.packs_residuals()) {
+#pragma unroll 1
+      for (int i = lane(); i < 4 * r.padded; i += kLanes)
+        fetch(r.to + i, r.from + i, i < 4 * r.count);
+      return;
+    }
+#pragma unroll 1
+    for (int i = lane(); i < r.padded; i += kLanes) {
+      unrolled<3>([&](int w) { fetch(r.to + 4 * i + w, r.from + 3 * i + w, i < r.count); });
+    }
+  }
+
+  JAX_ATTN_DEVICE void fetch(const Activations& a) const {
     if (p.element == Element::kFloat32) {
-      return fetch(a.to, static_cast<const float*>(a.array) + a.first, a.count, a.padded);
+      const float* from = static_cast<const float*>(a.array) + a.first;
+#pragma unroll 1
+      for (int i = lane(); i < a.padded; i += kLanes) fetch(a.to + i, from + i, i < a.count);
+      return;
     }
     const uint16_t* from = static_cast<const uint16_t*>(a.array) + a.first;
 #pragma unroll 1
@@ -190,6 +211,12 @@ class Sequence {
   }
 
   // Each lane widens what it copied itself, so this needs no barrier.
+  JAX_ATTN_DEVICE void widen_in_place(const Residuals& r) const {
+#pragma unroll 1
+    for (int i = lane(); i < r.padded; i += kLanes)
+      unpack_residuals(r.to + 4 * i).store(r.to + 4 * i);
+  }
+
   JAX_ATTN_DEVICE void widen_in_place(const Activations& a) const {
     if (!vectors_on_chip()) return;
     const uint16_t* from = static_cast<const uint16_t*>(a.array) + a.first;

@@ -58,7 +58,7 @@ class Kernel:
         in_jax: Maps `(inputs, data, spec)` to the outputs. It also gives all higher derivatives.
         adapters: The `Adapter` for each native back end, by name.
         has_residuals: Whether training on these inputs writes the further results.
-        result_extents: Maps the inputs' extents and the spec to the extents that only results have.
+        result_extents: Maps a call and its inputs' extents to the extents that only results have.
         encode: Maps the second output to the second result. `decode` is its inverse.
         encode_tangent: Maps the second output's tangent to a tangent of the second result.
     """
@@ -72,7 +72,7 @@ class Kernel:
     in_jax: Callable[..., tuple[Array, ...]]
     adapters: Mapping[str, Adapter]
     has_residuals: Callable[[Any], bool] = lambda inputs: True
-    result_extents: Callable[[Extents, Any], Extents] = lambda extents, spec: {}
+    result_extents: Callable[["Call", Extents], Extents] = lambda call, extents: {}
     encode: Callable[[Array], Array] = lambda x: x
     decode: Callable[[Array], Array] = lambda x: x
     encode_tangent: Callable[[Array], Array] = lambda x: x
@@ -148,7 +148,7 @@ class Call:
     @property
     def extents(self) -> Extents:
         extents = extents_of(self.inputs)
-        return extents | self.kernel.result_extents(extents, self.spec)
+        return extents | self.kernel.result_extents(self, extents)
 
     @property
     def has_known_sizes(self) -> bool:

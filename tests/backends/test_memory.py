@@ -1,5 +1,7 @@
 """Training needs memory in proportion to the tokens. These programs are compiled, and not run."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -55,3 +57,19 @@ def test_the_cpu_kernels_need_no_copy_of_an_operand_or_gradient(shape, dtype):
     memory = jax.jit(step).lower(x, x, x, x).compile().memory_analysis()
     remainder = 0 if dtype == "float32" else 2 * x.size
     assert 0 < memory.temp_size_in_bytes - remainder < x.size * x.dtype.itemsize / 4
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("dim", [32, 48, 96])
+def test_the_recurrence_needs_at_most_twice_its_inputs_outputs_and_gradients(dim, dtype):
+    attend = functools.partial(jax_attn.self_referential_attention, backend="cpu")
+
+    def step(x, weights, cotangent):
+        out, pull_back = jax.vjp(attend, x, weights)
+        return out, pull_back(cotangent)
+
+    x = jax.ShapeDtypeStruct((2, 40960, 2, dim), dtype)
+    weights = jax.ShapeDtypeStruct((2, dim, 3 * dim + 4), jnp.float32)
+    memory = jax.jit(step).lower(x, weights, x).compile().memory_analysis()
+    own = memory.argument_size_in_bytes + memory.output_size_in_bytes
+    assert 0 < memory.temp_size_in_bytes <= 2 * own

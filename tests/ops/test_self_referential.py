@@ -1,6 +1,8 @@
+import jax
 import numpy as np
 import pytest
 
+import jax_attn
 from tests.support import accuracy
 from tests.support.cases import DTYPES, self_referential
 
@@ -58,3 +60,19 @@ EVERYTHING = {
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_feature_at_once(dtype, exact_backend):
     accuracy.check(EVERYTHING[dtype], exact_backend)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_packed_residuals_keep_any_magnitude(size, exact_backend):
+    """The `y` columns scale the change, and feed nothing back."""
+    case = self_referential(9, 6, dtype="bfloat16")
+    case.inputs["weights"][..., :6] *= size
+    x, weights, cotangent = case.inputs["x"], case.inputs["weights"], case.cotangents[0]
+
+    def gradient(x):
+        def attend(weights):
+            return jax_attn.self_referential_attention(x, weights, backend=exact_backend)
+
+        return jax.vjp(attend, np.float32(weights))[1](cotangent.astype(x.dtype))[0][..., 6:] / size
+
+    np.testing.assert_allclose(gradient(x), gradient(np.float32(x)), atol=2e-5)

@@ -39,7 +39,7 @@ def _product(name: str, inputs: Any, results: Any, in_jax: Callable[..., Array])
         token_axes=("*queries", "*keys"),
         in_jax=xla.over_batch(in_jax),
         adapters={"cpu": Adapter(cpu.run), "cuda": Adapter(cuda.run, cuda.obstacle)},
-        result_extents=lambda extents, spec: {"slots": spec.slots},
+        result_extents=lambda call, _: {"slots": call.spec.slots},
         bilinear=Bilinear(_without_fill, _transpose),
     )
 

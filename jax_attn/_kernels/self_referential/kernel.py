@@ -30,9 +30,11 @@ def _obstacle_on_cuda(backend: Native, call: Call) -> str | None:
     return None if is_known else SYMBOLIC_WORKSPACE
 
 
-def _result_extents(extents: Extents, output_dim: int) -> Extents:
-    width = 2 * extents["dim"] + extents["columns"] + operands.RATES
-    return {"output_dim": output_dim, "residual_width": width}
+def _result_extents(call: Call, extents: Extents) -> Extents:
+    """`common/self_referential.h` lays out the residuals."""
+    fours = 4 * ((extents["dim"] + 3) // 4) + 2 + (call.spec + 3) // 4
+    words = 3 if call.dtype.itemsize == 2 else 4
+    return {"output_dim": call.spec, "residual_width": fours * words}
 
 
 RECURRENCE = Kernel(
