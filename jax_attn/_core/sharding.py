@@ -142,17 +142,16 @@ def with_auto_axes(function: Callable[..., Array], like: Array) -> Callable[...,
     return jax.sharding.auto_axes(function, axes=sharding.mesh.explicit_axes, out_sharding=sharding)
 
 
-def dot_like_input(x: Array, kernel: Array, dimensions: Any, **options: Any) -> Array:
-    """`lax.dot_general` for an output projection, whose result is split as `x`'s tokens are.
+def kept_sharding(x: Array, contracted: Sequence[int]) -> Any:
+    """How a sum over these axes of `x` is split, or None if no Explicit axis splits them.
 
-    Summed over heads that an Explicit axis splits, the result would otherwise have no one type.
+    It is split as `x`'s other axes are. JAX would give it no one type.
     """
     names = _names(x)
-    (contracted, _), _ = dimensions
-    if options.get("out_sharding") is None and any(names[axis] for axis in contracted):
-        kept = (entry for axis, entry in enumerate(names) if axis not in contracted)
-        options["out_sharding"] = jax.typeof(x).sharding.update(spec=_spec(kept))
-    return jax.lax.dot_general(x, kernel, dimensions, **options)
+    if not any(names[axis] for axis in contracted):
+        return None
+    kept = (entry for axis, entry in enumerate(names) if axis not in contracted)
+    return jax.typeof(x).sharding.update(spec=_spec(kept))
 
 
 class Split:

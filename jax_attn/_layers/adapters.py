@@ -11,7 +11,7 @@ from jax import Array
 
 from jax_attn._core import checks
 from jax_attn._core.dtypes import sum_dtype
-from jax_attn._core.sharding import dot_like_input
+from jax_attn._core.linear import linear_product
 from jax_attn._layers.inputs import check_rngs
 
 Module = TypeVar("Module", bound=nnx.Module)
@@ -59,7 +59,7 @@ class Adapted(nnx.Module):
         y, tokens = self.base(x), x.ndim - self._input_axes
         first = self.lora_a[...].reshape(*x.shape[tokens:], -1)
         second = (self.alpha / self.rank * self.lora_b[...]).reshape(-1, *y.shape[tokens:])
-        thin = dot_like_input(
+        thin = linear_product(
             x.astype(y.dtype),
             first.astype(y.dtype),
             ((tuple(range(tokens, x.ndim)), tuple(range(self._input_axes))), ((), ())),

@@ -12,7 +12,8 @@ from jax import Array
 
 from jax_attn._core import checks
 from jax_attn._core.checks import Shape
-from jax_attn._core.sharding import dot_like_input, repeat_heads, split_like
+from jax_attn._core.linear import linear_product
+from jax_attn._core.sharding import repeat_heads, split_like
 from jax_attn._dispatch import selection
 from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._kernels.local.scoring import Scoring
@@ -286,6 +287,7 @@ class NnxAttention(AttentionMixin, NnxLayer):
                 use_bias=self._has_bias(name),
                 dtype=self.dtype,
                 param_dtype=self.param_dtype,
+                dot_general=linear_product,
                 rngs=check_rngs(rngs),
                 **options,
             )
@@ -298,7 +300,6 @@ class NnxAttention(AttentionMixin, NnxLayer):
             shapes["query"],
             self._out_features(in_features),
             axis=(-2, -1),
-            dot_general=dot_like_input,
             kernel_init=out_kernel_init or for_output(kernel_init),
         )
         for name, table in score_shapes.items():

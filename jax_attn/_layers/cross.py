@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jax_attn._core.sharding import dot_like_input
+from jax_attn._core.linear import linear_product
 from jax_attn._kernels.local.scoring import Scoring
 from jax_attn._layers.watching import run_watched
 from jax_attn._ops import slicing
@@ -37,7 +37,7 @@ class CrossAttention(nnx.Module):
             nnx.LinearGeneral(features, heads, **options) for _ in range(3)
         )
         self.out = nnx.LinearGeneral(
-            heads, features, axis=(-2, -1), dot_general=dot_like_input, **options
+            heads, features, axis=(-2, -1), dot_general=linear_product, **options
         )
         self.dropout_rate, self.deterministic, self.backend = dropout_rate, False, backend
         self.rngs = nnx.data(options["rngs"].dropout.fork() if dropout_rate else None)

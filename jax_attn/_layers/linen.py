@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._core.keywords import names_our_keywords
-from jax_attn._core.sharding import dot_like_input
+from jax_attn._core.linear import linear_product
 from jax_attn._layers.attention import AttentionMixin, Parameters
 from jax_attn._layers.base import Layer
 from jax_attn._layers.initializers import DEFAULT_KERNEL_INIT, for_output
@@ -39,7 +39,7 @@ class _Projecting(nn.Module, Layer, kw_only=True):
         return nn.DenseGeneral(
             features,
             axis=(-2, -1) if name == "out" else -1,
-            dot_general=dot_like_input if name == "out" else None,
+            dot_general=linear_product,
             use_bias=use_bias,
             dtype=self.dtype,
             param_dtype=self.param_dtype,

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from jax_attn._core import checks
 from jax_attn._core.keywords import names_our_keywords
-from jax_attn._core.sharding import dot_like_input
+from jax_attn._core.linear import linear_product
 from jax_attn._dispatch import selection
 from jax_attn._dispatch.preconditions import Preconditions
 from jax_attn._kernels.self_referential.operands import RATES
@@ -129,7 +129,7 @@ class SelfReferentialAttention(SelfReferentialMixin, NnxLayer):
             self.weights.shape[:2],
             self.in_features,
             axis=(-2, -1),
-            dot_general=dot_like_input,
+            dot_general=linear_product,
             use_bias=False,
             dtype=self.dtype,
             param_dtype=self.param_dtype,

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,15 +15,27 @@ from jax import Array
 
 from jax_attn._core import checks
 from jax_attn._core.dtypes import sum_dtype
+from jax_attn._core.linear import linear_product
 from jax_attn._dispatch.calls import BackendName
 from jax_attn._layers.initializers import DEFAULT_KERNEL_INIT
 from jax_attn._layers.inputs import check_rngs
 
 
+@jax.custom_jvp
 def _gelu(x: Array) -> Array:
     """The exact GELU, through erf. JAX's uses erfc, which slows a CPU's Longformer by a tenth."""
     wide = x.astype(sum_dtype(x.dtype))
     return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
+
+
+@_gelu.defjvp
+def _gelu_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (x,), (dx,) = primals, tangents
+    wide = x.astype(sum_dtype(x.dtype))
+    # With the opposite sign XLA takes erf again, where it would keep an array as large as `x`.
+    slope = 0.5 * (1 - jax.lax.erf(wide * -(0.5**0.5)))
+    slope += wide * jnp.exp(-0.5 * wide * wide) * (2 * math.pi) ** -0.5
+    return _gelu(x), (dx.astype(wide.dtype) * slope).astype(x.dtype)
 
 
 # By transformers' names.
@@ -119,7 +132,8 @@ class Parts:
         return self._options | {"kernel_init": self.kernel_init, "backend": self.backend}
 
     def linear(self, inputs: int, outputs: int) -> nnx.Linear:
-        return nnx.Linear(inputs, outputs, kernel_init=self.kernel_init, **self._options)
+        options = {"kernel_init": self.kernel_init, "dot_general": linear_product, **self._options}
+        return nnx.Linear(inputs, outputs, **options)
 
     def embedding(self, count: int, features: int) -> nnx.Embed:
         return nnx.Embed(count, features, embedding_init=self.kernel_init, **self._options)

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jax_attn._core.linear import linear_product
+
 # These change no function that a checkpoint stands for: they say how to compute or to initialise,
 # or hold what a run has reached. Dropout's rates are saved as the config has them.
 _UNSAVED = {
@@ -41,7 +43,8 @@ def differences(own: Any, built: Any, path: str = "model") -> Iterator[str]:
         if shape != built.shape:
             yield f"{path} is {_brief(shape)}, and would load as {built.shape}"
     elif not isinstance(built, nnx.Module):
-        if own != built:
+        is_plain_product = own is jax.lax.dot_general and built is linear_product
+        if own != built and not is_plain_product:
             yield f"{path} is {_brief(own)}, and would load as {_brief(built)}"
     elif type(own) is not type(built) and path != "model":
         yield f"{path} is {_brief(own)}, and would load as {_brief(built)}"
