@@ -2,6 +2,7 @@
 #include "cpu/kernels.h"
 
 #include "cpu/local/backward.h"
+#include "cpu/local/bundles/passes.h"
 #include "cpu/local/forward.h"
 #include "cpu/local/halves.h"
 #include "cpu/local/quads/backward.h"
@@ -19,6 +20,7 @@ namespace {
 
 template <bool kPrefersTwins>
 void local_forward(const LocalForward& call, const Workers& workers) {
+  if (suits_bundles(call.problem)) return for_each_bundle<BundleForwardWorker>(call, workers);
   if (suits_quads(call.problem)) return quad_forward(call, workers);
   const bool trains = call.results.remainder;  // in 16 bits
   tiled_forward(call, workers, Formats(call.problem, kPrefersTwins, trains));
@@ -26,12 +28,14 @@ void local_forward(const LocalForward& call, const Workers& workers) {
 
 template <bool kPrefersTwins>
 void local_backward(const LocalBackward& call, const Workers& workers) {
+  if (suits_bundles(call.problem)) return for_each_bundle<BundleBackwardWorker>(call, workers);
   if (suits_quads(call.problem)) return quad_backward(call, workers);
   tiled_backward(call, workers, Formats(call.problem, kPrefersTwins, true));
 }
 
 template <bool kPrefersTwins>
 void local_tangent(const LocalTangent& call, const Workers& workers) {
+  if (suits_bundles(call.problem)) return for_each_bundle<BundleTangentWorker>(call, workers);
   if (suits_quads(call.problem)) return quad_tangent(call, workers);
   tiled_tangent(call, workers, Formats(call.problem, kPrefersTwins, true));
 }

@@ -36,10 +36,8 @@ class Ring {
   Planes value_planes() const {
     return {planes_.data() + planes_of(p_.head_dim) * plane_stride_, plane_stride_, p_.value_dim};
   }
-  // With a token mask, one more plane has 0 for each real key and -inf for the others.
-  float* mask_plane() const {
-    return value_planes().data + planes_of(p_.value_dim) * plane_stride_;
-  }
+  // With a token mask, a byte for each key, which is 0 unless it is real. Four may be read at once.
+  const uint8_t* real_keys() const { return real_keys_.data(); }
   float* rows() const { return rows_.data(); }
   int64_t row_size() const { return row_size_; }
   int64_t key_gradient_column() const {
@@ -62,7 +60,8 @@ class Ring {
     rows_.reserve(places * row_size_);
     // A run may overhang. An odd number of cache lines keeps the planes in different sets.
     plane_stride_ = (ceil_div((places + kRun) * kPlaneDims, 16) | 1) * 16;
-    planes_.reserve(plane_stride_ * (planes_of(p_.head_dim) + planes_of(p_.value_dim) + 1));
+    planes_.reserve(plane_stride_ * (planes_of(p_.head_dim) + planes_of(p_.value_dim)));
+    real_keys_.resize(places + sizeof(uint32_t));
     pack_additional();
     share_ = ceil_div(step_ * slab_size_, quads);
     lookahead_ = ceil_div(kKeysAhead, slab_size_);
@@ -155,7 +154,7 @@ class Ring {
     float *const rows = rows_.data(), *const spare = spare_row_.data();
     const Planes keys = key_planes(), values = value_planes();
     const uint8_t* const real = p_.data.token_mask;
-    float* const mask = mask_plane();
+    uint8_t* const real_keys = real_keys_.data();
     auto [rank, across, place] = next_;
     for (const int64_t end = end_; most > 0 && rank < end; --most) {
       const int64_t token = first + rank * lead_step + across * across_step;
@@ -181,7 +180,7 @@ class Ring {
                                 load_row<Format>(array, row * size, size, to);
                                 fetch_row<Format>(array, row + ahead, size);
                               };
-        if (kHasZeros) std::fill_n(mask + kPlaneDims * place, kPlaneDims, is_real ? 0 : -kInfinity);
+        if (kHasZeros) real_keys[place] = is_real;
         if (kHasZeros ? has_keys() : key != nullptr) {
           read(key, dim, key_row);
           to_planes(key_row, dim, keys, place);
@@ -217,6 +216,7 @@ class Ring {
   const Strip* strip_ = nullptr;
   int64_t slab_size_ = 0;
   Scratch rows_, planes_, spare_row_;
+  std::vector<uint8_t> real_keys_;
   int64_t plane_stride_ = 0, share_ = 0, lookahead_ = 0;
   Cursor next_{};
   int64_t end_ = 0;  // of the slabs that there is room for

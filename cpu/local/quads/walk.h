@@ -138,12 +138,16 @@ class QuadWalk {
   }
 
   __attribute__((noinline)) const float* mask_pattern(int in_lines) const {
-    const float *const pattern = pattern_.data(), *const mask = ring_.mask_plane();
+    const float* const pattern = pattern_.data();
+    const uint8_t* const real = ring_.real_keys();
     const int32_t* const offsets = plane_offsets_.data();
     float* const masked = masked_pattern_.data();
+    const Words own_byte = (Words{} + 1) << Words(lane_indices() / kQuad * 8);
     for (int j = 0; j < in_lines; j += kRun) {
+      uint32_t run;
+      std::memcpy(&run, real + uint32_t(offsets[j]) / kPlaneDims, sizeof(run));
       const Floats own = load(pattern + j * kQuad);
-      store(masked + j * kQuad, load(mask + offsets[j]) == 0 ? own : splat(-kInfinity));
+      store(masked + j * kQuad, (own_byte & run) != 0 ? own : splat(-kInfinity));
     }
     for (int j = in_lines, count = in_lines + additional_; j < count; j += kRun) {
       store(masked + j * kQuad, load(pattern + j * kQuad));
