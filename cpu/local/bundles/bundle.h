@@ -5,7 +5,6 @@
 #pragma once
 
 #include <algorithm>
-#include <vector>
 
 #include "common/features.h"
 #include "cpu/local/bundles/matrix.h"
@@ -28,6 +27,8 @@ inline bool suits_bundles(const LocalAttention& p) {
   }
   for (int a = 0; a < kAxes; ++a) {
     const auto size = int32_t(p.keys[a]);
+    const int64_t center = p.rules[a].bias_center;
+    if (p.inputs.bias && (center < size - 1 || center + size > p.bias_shape[a])) return false;
     const Window window(p.rules[a]);
     if (p.queries[a] != size || p.rules[a].dilation != 1 || window.keys(0, size).end < size ||
         window.keys(size - 1, size).begin > 0) {
@@ -41,18 +42,11 @@ class Bundle {
  public:
   explicit Bundle(const LocalAttention& p)
       : p_(p), rows_(kWidth * padded(greater(p.head_dim, p.value_dim))) {
-    const int64_t strides[] = {p.keys[1] * p.keys[2], p.keys[2], 1};
-    for (int64_t pair = 0; p.inputs.bias && pair < tokens() * tokens(); ++pair) {
-      int64_t entry = 0;
-      for (int a = 0; a < kAxes; ++a) {
-        const auto place = [&](int64_t token) {
-          return int32_t(token) / int32_t(strides[a]) % int32_t(p.keys[a]);
-        };
-        const int64_t own =
-            p.rules[a].bias_center + place(pair % tokens()) - place(pair / tokens());
-        entry = entry * p.bias_shape[a] + std::clamp<int64_t>(own, 0, p.bias_shape[a] - 1);
-      }
-      entries_.push_back(entry);
+    for (int a = 0; a < kAxes; ++a) center_ = center_ * p.bias_shape[a] + p.rules[a].bias_center;
+    for (int64_t token = 0; token < tokens(); ++token) {
+      const int64_t line = token / p.keys[2];
+      places_[token] = (line / p.keys[1] * p.bias_shape[1] + line % p.keys[1]) * p.bias_shape[2] +
+                       token % p.keys[2];
     }
   }
 
@@ -67,7 +61,9 @@ class Bundle {
 
   int64_t tokens() const { return p_.key_count(); }
   // Where a pair's bias lies in its head's table.
-  int32_t entry(int64_t query, int64_t key) const { return entries_[query * tokens() + key]; }
+  int64_t entry(int64_t query, int64_t key) const {
+    return center_ + places_[key] - places_[query];
+  }
 
   // Calls visit(lane, the token's row in an array like the queries).
   template <class Visit>
@@ -129,8 +125,8 @@ class Bundle {
  private:
   const LocalAttention& p_;
   Scratch rows_;
-  std::vector<int32_t> entries_;
-  int64_t first_head_ = 0, first_rows_[kWidth];  // the head counts those of all examples
+  int64_t center_ = 0, places_[kMostBundleTokens];  // in a table of the bias
+  int64_t first_head_ = 0, first_rows_[kWidth];     // the head counts those of all examples
   int lanes_ = 0;
 };
 
