@@ -69,6 +69,17 @@ def test_the_shape_chooses(target, queries, is_step):
     assert ("local_step" in text, "local_forward" in text) == (is_step, not is_step)
 
 
+def test_a_few_queries_with_chosen_blocks_take_the_tiled_kernels(backend):
+    """A step would ask about every key, where the tiles skip the blocks that are not chosen."""
+    chosen = np.array([[[False, True, True]], [[False, False, False]], [[True, False, True]]])
+    blocks = {"block_mask": chosen, "block_size": (35, 32)}
+    case = windowed(75, None, queries=6, query_offset=56, heads=3, additional=31, **blocks)
+    run = accuracy.forward_program(case, backend)
+    assert "local_step" not in run.lower(case.inputs, case.data).as_text()
+    out, lse = jax.device_get(run(case.inputs, case.data))
+    accuracy.assert_follows_rule(case, {"output": out, "second output": lse}, backend)
+
+
 def test_a_bad_value_reaches_only_the_queries_that_see_it(backend):
     case = windowed(30, (2, 0), queries=8, batch=(), dim=16)
     run = accuracy.forward_program(case, backend)

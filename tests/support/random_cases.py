@@ -92,9 +92,10 @@ def windowed(random, is_step=False):
     mask, dense_bias = (_seldom(random, broadcasting(random, pairs)) for _ in range(2))
     offset = queries and random.randint(0, length - queries)
     dilations = [1, random.randint(2, 9)]
-    global_mask = None if is_step else maybe(random, random.random() ** 3)
     window = random.choice(reaches), random.choice(reaches)
-    blocks = _seldom(random, _blocks(random, pairs)) or {}
+    # Either of these takes a call to the tiled kernels, however few its queries.
+    global_mask = None if is_step else maybe(random, random.random() ** 3)
+    blocks = {} if is_step else _seldom(random, _blocks(random, pairs)) or {}
     may_go_last = not blocks and mask is dense_bias is None and window != (None, None)
     return _build(
         cases.windowed,
