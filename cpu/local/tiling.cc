@@ -105,7 +105,7 @@ int64_t panel_capacity(const LocalAttention& problem) {
   constexpr int64_t kFloats = 1 << 19;
   // A dense bias's gradient takes a float for each of a block's queries and a panel's keys. And few
   // tiles read the keys that a mask chooses, so they should find them in the cache.
-  const int64_t most = problem.inputs.dense_bias || has_large_blocks(problem) ? 1024 : 4096;
+  const int64_t most = has_large_blocks(problem) ? 512 : problem.inputs.dense_bias ? 1024 : 4096;
   return std::clamp<int64_t>(kFloats / (problem.head_dim + problem.value_dim), 256, most);
 }
 
