@@ -3,55 +3,17 @@
 
 #include "cpu/local/blocks.h"
 #include "cpu/local/dense_bias.h"
-#include "cpu/local/isolation.h"
+#include "cpu/local/sweep.h"
 
 namespace jax_attn::cpu::JAX_ATTN_ISA {
 
-class LocalForwardWorker {
+class LocalForwardWorker : public BlockSweep<LocalForwardWorker> {
  public:
   LocalForwardWorker(const LocalForward& call, const Plan& plan, Formats formats)
-      : p_(call.problem),
-        results_(call.results),
-        plan_(plan),
-        formats_(formats),
-        panels_(p_, formats, false),
-        rows_(kWideTile * padded(greater(p_.head_dim, p_.value_dim))) {}
-
-  void run(const Block& block) {
-    tiles_.assign(p_, block);
-    lanes_ = tiles_.lanes();
-    for (bool isolates : {false, true}) {
-      isolates_ = isolates;
-      if (try_block(block)) return;
-    }
-  }
+      : BlockSweep(call.problem, plan, formats), results_(call.results) {}
 
  private:
-  // Gives up at a result that is not finite, unless it isolates already.
-  bool try_block(const Block& block) {
-    // With one round a tile is finished at once, and all can share one state that stays cached.
-    const bool shared = block.rounds == 1;
-    states_.reserve(state_size() * (shared ? 1 : tiles_.size()));
-
-    for (int64_t round = 0; round < block.rounds; ++round) {
-      panels_.assign(plan_, block, tiles_, round);
-      for (int64_t t = 0; t < tiles_.size(); ++t) {
-        const Tile& tile = tiles_[t];
-        const State state = state_at(shared ? 0 : t);
-        prefetcher_.restart();
-        if (round == 0 && t + 1 < tiles_.size()) prefetch(block, tiles_[t + 1]);
-        if (tile.real) {
-          if (round == 0) begin(block, tile, state);
-          for (int i = 0; i < panels_.size(); ++i) attend(block, tile, panels_[i], state);
-        }
-        if (round < block.rounds - 1) continue;
-        const int64_t sums = padded(p_.value_dim) * lanes_;
-        if (tile.real && !isolates_ && !is_finite(state.sums, sums)) return false;
-        finish(tile, state);
-      }
-    }
-    return true;
-  }
+  friend BlockSweep;
 
   struct State {
     float* queries;     // [head_dim, lanes]
@@ -63,12 +25,13 @@ class LocalForwardWorker {
 
   int64_t state_size() const { return (padded(p_.head_dim) + padded(p_.value_dim) + 3) * lanes_; }
 
-  State state_at(int64_t index) const {
-    float* queries = states_.data() + index * state_size();
+  State state_at(float* queries) const {
     float* sums = queries + padded(p_.head_dim) * lanes_;
     float* row_maxima = sums + padded(p_.value_dim) * lanes_;
     return {queries, sums, row_maxima, row_maxima + lanes_, row_maxima + 2 * lanes_};
   }
+
+  void prepare(const Block&, PackedPanel&) {}
 
   void prefetch(const Block& block, const Tile& tile) {
     if (!tile.real) return;
@@ -175,16 +138,7 @@ class LocalForwardWorker {
     store_lanes(tile, seeing, rows_.data(), p_.element, results_.remainder, dim);
   }
 
-  const LocalAttention& p_;
   const LocalResults results_;
-  const Plan& plan_;
-  const Formats formats_;
-  Tiles tiles_;
-  int lanes_ = 0;
-  bool isolates_ = false;
-  RoundPanels panels_;
-  Prefetcher prefetcher_;
-  Scratch rows_, states_;
 };
 
 inline void tiled_forward(const LocalForward& call, const Workers& workers, Formats formats) {

@@ -7,63 +7,27 @@
 
 #include "cpu/local/blocks.h"
 #include "cpu/local/dense_bias.h"
-#include "cpu/local/isolation.h"
+#include "cpu/local/sweep.h"
 
 namespace jax_attn::cpu::JAX_ATTN_ISA {
 
-class LocalTangentWorker {
+class LocalTangentWorker : public BlockSweep<LocalTangentWorker> {
  public:
   LocalTangentWorker(const LocalTangent& call, const Plan& plan, Formats formats)
-      : call_(call),
-        p_(call.problem),
+      : BlockSweep(call.problem, plan, formats),
+        call_(call),
         tangents_(call.tangents),
-        plan_(plan),
-        formats_(formats),
-        panels_(p_, formats, false),
-        rows_(kWideTile * padded(greater(p_.head_dim, p_.value_dim))),
         outputs_(kWideTile * padded(p_.value_dim)) {
     std::fill_n(ones_, kWideTile, 1.0f);
   }
 
   void run(const Block& block) {
-    tiles_.assign(p_, block);
-    lanes_ = tiles_.lanes();
     query_tangents_ = query_array(p_, tangents_, block);
-    for (bool isolates : {false, true}) {
-      isolates_ = isolates;
-      if (try_block(block)) return;
-    }
+    BlockSweep::run(block);
   }
 
  private:
-  // Gives up at a result that is not finite, unless it isolates already.
-  bool try_block(const Block& block) {
-    // With one round a tile is finished at once, and all can share one state that stays cached.
-    const bool shared = block.rounds == 1;
-    states_.reserve(state_size() * (shared ? 1 : tiles_.size()));
-
-    for (int64_t round = 0; round < block.rounds; ++round) {
-      panels_.assign(plan_, block, tiles_, round);
-      for (int i = 0; i < panels_.size(); ++i) {
-        panels_[i].assign_tangents(p_, tangents_, block, tiles_);
-      }
-      for (int64_t t = 0; t < tiles_.size(); ++t) {
-        const Tile& tile = tiles_[t];
-        const State state = state_at(shared ? 0 : t);
-        prefetcher_.restart();
-        if (round == 0 && t + 1 < tiles_.size()) prefetch(block, tiles_[t + 1]);
-        if (tile.real) {
-          if (round == 0) begin(block, tile, state);
-          for (int i = 0; i < panels_.size(); ++i) push_forward(block, tile, panels_[i], state);
-        }
-        if (round < block.rounds - 1) continue;
-        const int64_t sums = padded(p_.value_dim) * lanes_;
-        if (tile.real && !isolates_ && !is_finite(state.sums, sums)) return false;
-        finish(tile, state);
-      }
-    }
-    return true;
-  }
+  friend BlockSweep;
 
   struct State {
     float* queries;         // [head_dim, lanes]
@@ -78,13 +42,16 @@ class LocalTangentWorker {
     return (2 * padded(p_.head_dim) + padded(p_.value_dim) + 3) * lanes_;
   }
 
-  State state_at(int64_t index) const {
-    float* queries = states_.data() + index * state_size();
+  State state_at(float* queries) const {
     float* query_tangents = queries + padded(p_.head_dim) * lanes_;
     float* sums = query_tangents + padded(p_.head_dim) * lanes_;
     float* row_maxima = sums + padded(p_.value_dim) * lanes_;
     return {queries,    query_tangents,      sums,
             row_maxima, row_maxima + lanes_, row_maxima + 2 * lanes_};
+  }
+
+  void prepare(const Block& block, PackedPanel& panel) {
+    panel.assign_tangents(p_, tangents_, block, tiles_);
   }
 
   void prefetch(const Block& block, const Tile& tile) {
@@ -126,7 +93,7 @@ class LocalTangentWorker {
     }
   }
 
-  void push_forward(const Block& block, const Tile& tile, PackedPanel& panel, const State& state) {
+  void attend(const Block& block, const Tile& tile, PackedPanel& panel, const State& state) {
     const bool moves_values = panel.value_tangents.source;
     const bool moves_logits = query_tangents_ || panel.key_tangents.source ||
                               panel.has_bias_tangent || moves_dense_bias(panel);
@@ -257,17 +224,9 @@ class LocalTangentWorker {
   }
 
   const LocalTangent& call_;
-  const LocalAttention& p_;
   const LocalInputs& tangents_;
-  const Plan& plan_;
-  const Formats formats_;
-  Tiles tiles_;
-  int lanes_ = 0;
   const void* query_tangents_ = nullptr;  // the array of the current block's, if they move
-  bool isolates_ = false;
-  RoundPanels panels_;
-  Prefetcher prefetcher_;
-  Scratch rows_, outputs_, states_;
+  Scratch outputs_;
   alignas(64) float ones_[kWideTile];
 };
 
