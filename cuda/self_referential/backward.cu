@@ -73,11 +73,8 @@ class RecurrenceBackward {
   JAX_ATTN_DEVICE void list_inputs(const Step& step, int t, Take take) const {
     const float* row = call_.saved.residuals + s_.residual_offset(t);
     const int fours = s_.plan.width / 4, words = fours * p_.words_per_four();
-    // The query and the key. Unrolled, they take a register more than there is.
-#pragma unroll 1
-    for (int i = 0; i < 2; ++i) {
-      take(Residuals{step.query + i * s_.rows(), row + i * words, fours, s_.rows() / 4});
-    }
+    take(Residuals{step.query, row, fours, s_.rows() / 4});
+    take(Residuals{step.key, row + words, fours, s_.rows() / 4});
     // The change follows the rates, here as there.
     take(Residuals{step.rates, row + 2 * words, static_cast<int>(p_.residual_fours()) - 2 * fours,
                    1 + s_.plan.columns() / 4});

@@ -188,7 +188,8 @@ class Sequence {
     }
 #pragma unroll 1
     for (int i = lane(); i < r.padded; i += kLanes) {
-      unrolled<3>([&](int w) { fetch(r.to + 4 * i + w, r.from + 3 * i + w, i < r.count); });
+#pragma unroll 1  // or the backward kernel takes a register more than there is
+      for (int w = 0; w < 3; ++w) fetch(r.to + 4 * i + w, r.from + 3 * i + w, i < r.count);
     }
   }
 
